@@ -1,1 +1,1 @@
-"""Expressions, checked graphs, artifacts and the catalogue. Nothing here imports numba."""
+"""Features and models as data. Imports no numba and no other part of f3."""

@@ -5,13 +5,14 @@ import time
 import numpy as np
 import pyarrow as pa
 
+from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.dsl.loading import Compiled
+from f3.artifacts.dsl.local import local_lineup
 from f3.artifacts.errors import F3Error
-from f3.artifacts.lineup import Lineup, local_lineup
-from f3.artifacts.loading import Compiled
-from f3.artifacts.schema import TIME
+from f3.artifacts.graph.schema import TIME
 from f3.planner.batches import Events
-from f3.planner.engine import Engine
-from f3.planner.plan import Plan
+from f3.planner.compile.plan import Plan
+from f3.planner.runtime.engine import Engine
 
 BATCH = 2000
 PER_EVENT_NS = "CPU per event, ns"

@@ -13,7 +13,7 @@ from confluent_kafka import OFFSET_END, Producer, TopicPartition
 
 from benchmarks.peers import loop
 from benchmarks.trial import STALL_SECONDS, Trial
-from f3.processor.vectors.binary_form import HEADER, VALUE
+from f3.processor.codecs.vectors.binary_form import HEADER, VALUE
 from tests.support.waiting import wait_until
 
 

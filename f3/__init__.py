@@ -4,33 +4,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from f3.artifacts.definitions import Feature as Feature
-    from f3.artifacts.definitions import Model as Model
+    from f3.artifacts.dsl.definitions import Feature as Feature
+    from f3.artifacts.dsl.definitions import Model as Model
+    from f3.artifacts.dsl.expression import Expr as Expr
+    from f3.artifacts.dsl.functions import hash as hash
+    from f3.artifacts.dsl.functions import smoothed_rate as smoothed_rate
+    from f3.artifacts.dsl.functions import when as when
+    from f3.artifacts.dsl.sources import Source as Source
+    from f3.artifacts.dsl.sources import Table as Table
     from f3.artifacts.errors import F3Error as F3Error
-    from f3.artifacts.expression import Expr as Expr
-    from f3.artifacts.functions import hash as hash
-    from f3.artifacts.functions import smoothed_rate as smoothed_rate
-    from f3.artifacts.functions import when as when
-    from f3.artifacts.sources import Source as Source
-    from f3.artifacts.sources import Table as Table
+    from f3.processor.codecs.vectors.batch import VectorBatch as VectorBatch
+    from f3.processor.consumer.reader import Reader as Reader
     from f3.processor.offline.compute import compute as compute
-    from f3.processor.vectors.batch import VectorBatch as VectorBatch
-    from f3.processor.vectors.reader import Reader as Reader
 
 # Loaded on first use, so that a reader pays for no kernels and the command line starts quickly.
 _HOMES = {
-    "Expr": "f3.artifacts.expression",
+    "Expr": "f3.artifacts.dsl.expression",
     "F3Error": "f3.artifacts.errors",
-    "Feature": "f3.artifacts.definitions",
-    "Model": "f3.artifacts.definitions",
-    "Reader": "f3.processor.vectors.reader",
-    "Source": "f3.artifacts.sources",
-    "Table": "f3.artifacts.sources",
-    "VectorBatch": "f3.processor.vectors.batch",
+    "Feature": "f3.artifacts.dsl.definitions",
+    "Model": "f3.artifacts.dsl.definitions",
+    "Reader": "f3.processor.consumer.reader",
+    "Source": "f3.artifacts.dsl.sources",
+    "Table": "f3.artifacts.dsl.sources",
+    "VectorBatch": "f3.processor.codecs.vectors.batch",
     "compute": "f3.processor.offline.compute",
-    "hash": "f3.artifacts.functions",
-    "smoothed_rate": "f3.artifacts.functions",
-    "when": "f3.artifacts.functions",
+    "hash": "f3.artifacts.dsl.functions",
+    "smoothed_rate": "f3.artifacts.dsl.functions",
+    "when": "f3.artifacts.dsl.functions",
 }
 
 

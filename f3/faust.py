@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import faust
 from faust.serializers import codecs
 
-from f3.processor.vectors.batch import VectorBatch
-from f3.processor.vectors.binary_form import Vector, read_one
-from f3.processor.vectors.reader import Reader
+from f3.processor.codecs.vectors.batch import VectorBatch
+from f3.processor.codecs.vectors.binary_form import Vector, read_one
+from f3.processor.consumer.reader import Reader
 
 Handler = Callable[[VectorBatch], Awaitable[object]]
 T = TypeVar("T")

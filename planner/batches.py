@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from f3.artifacts.layout import Layout
+from f3.artifacts.catalogue.layout import Layout
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any, cast
 
-from f3.artifacts.operations import OPERATIONS
+from f3.artifacts.graph.operations import OPERATIONS
 
 _MOVES = ("load_column", "load_cell", "store_column", "store_cell", "emit")
 _INTERNAL = ("to_code", "to_number", "reflect", "mix", "bucket", "variance", "set_bit")

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from f3.artifacts.schema import Record
+from f3.artifacts.graph.schema import Record
 
 REPORT_EVERY_SECONDS = 2.0  # And at once when its plan changes.
 SILENT_AFTER_SECONDS = 15.0

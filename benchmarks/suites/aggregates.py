@@ -12,8 +12,8 @@ import f3
 from benchmarks.bench import Bench
 from benchmarks.engines import BATCH, Feed, lineup_of
 from benchmarks.results import EACH, Comparison, Sample, Target, add_ratios
-from f3.artifacts.loading import compile_all
-from f3.planner.plan import Plan, build_plan
+from f3.artifacts.dsl.loading import compile_all
+from f3.planner.compile.plan import Plan, build_plan
 
 WINDOW_MS = 100_000_000
 TIMED_BATCHES, PATIENCE_SECONDS = 50, 0.1

@@ -15,13 +15,13 @@ from benchmarks.engines import BATCH, PER_EVENT_NS, Feed, lineup_of
 from benchmarks.results import Comparison, Sample, Target
 from benchmarks.trial import Trial
 from benchmarks.workloads import Workload
-from f3.artifacts.collector import collector_paused
+from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.dsl.loading import load
 from f3.artifacts.errors import F3Error
-from f3.artifacts.lineup import Lineup
-from f3.artifacts.loading import load
-from f3.planner.plan import Plan, build_plan
-from f3.processor.releases.following import read_catalogue
-from f3.processor.releases.publishing import publish
+from f3.artifacts.gc_pause import collector_paused
+from f3.planner.compile.plan import Plan, build_plan
+from f3.processor.catalogue.follower import read_catalogue
+from f3.processor.releases.commands.publishing import publish
 from f3.processor.settings import Settings
 
 ROUNDS = 1

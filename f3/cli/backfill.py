@@ -72,7 +72,7 @@ def training_set(
 
 
 def _job(settings: "Settings", paths: list[Path] | None, model: str | None) -> "Job":
-    from f3.artifacts.loading import load
+    from f3.artifacts.dsl.loading import load
     from f3.processor.offline.job import local_job, published_job
 
     if paths:
@@ -81,7 +81,7 @@ def _job(settings: "Settings", paths: list[Path] | None, model: str | None) -> "
         return local_job(load(paths), model)
     if model is None:
         raise F3Error("name the Python files that define the model, or a published one with --model")
-    from f3.processor.releases.following import read_catalogue
+    from f3.processor.catalogue.follower import read_catalogue
 
     return published_job(read_catalogue(settings), model)
 

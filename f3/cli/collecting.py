@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec
 
-from f3.artifacts.collector import collector_paused
+from f3.artifacts.gc_pause import collector_paused
 
 P = ParamSpec("P")
 

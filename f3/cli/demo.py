@@ -14,7 +14,7 @@ from f3.cli.explain import print_savings, print_windows
 from f3.cli.progress import exiting_on_sigterm
 
 if TYPE_CHECKING:
-    from f3.artifacts.loading import Compiled
+    from f3.artifacts.dsl.loading import Compiled
     from f3.processor.demo.tour import Tour
 
 FEATURES = """\
@@ -122,7 +122,7 @@ def _watch(tour: "Tour", is_awaited: Callable[[tuple[str, ...]], bool]) -> None:
 
 
 def _show_sharing(compiled: "Compiled") -> None:
-    from f3.artifacts.lineup import local_lineup
+    from f3.artifacts.dsl.local import local_lineup
     from f3.processor.explain.sharing import Sharing
 
     _heading("4. Released one by one, the features still share their work")

@@ -13,9 +13,9 @@ from f3.cli.options import Json, print_json
 from f3.cli.tables import counted, plain, print_table
 
 if TYPE_CHECKING:
-    from f3.artifacts.lineup import Lineup
-    from f3.artifacts.loading import Compiled, Problem
-    from f3.artifacts.nodes import Node
+    from f3.artifacts.catalogue.feature_set import Lineup
+    from f3.artifacts.dsl.loading import Compiled, Problem
+    from f3.artifacts.graph.nodes import Node
     from f3.processor.explain.sharing import Share, Sharing
 
 Paths = Annotated[list[Path], typer.Argument(help="Python files of features and models, or folders of them.")]
@@ -87,8 +87,8 @@ def explain(
 
 
 def _load(paths: list[Path]) -> tuple["Compiled", "Lineup", list["Problem"]]:
-    from f3.artifacts.lineup import local_lineup
-    from f3.artifacts.loading import load
+    from f3.artifacts.dsl.loading import load
+    from f3.artifacts.dsl.local import local_lineup
 
     compiled = load(paths)
     if not (compiled.places or compiled.problems):

@@ -41,8 +41,8 @@ def publish(
 
     Exits with 1 if any was rejected or has to wait. Needs nothing else running but Kafka.
     """
-    from f3.artifacts.loading import load
-    from f3.processor.releases import publishing
+    from f3.artifacts.dsl.loading import load
+    from f3.processor.releases.commands import publishing
 
     shown: Counter[str] = Counter()
 
@@ -103,7 +103,7 @@ def release(
     from threading import Event
 
     from f3.processor.monitoring import serve_metrics, start_logging
-    from f3.processor.releases.service import serve
+    from f3.processor.releases.commands.service import serve
 
     start_logging()
     stop, ready = Event(), Event()

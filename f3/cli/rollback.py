@@ -9,7 +9,7 @@ from f3.cli.options import Json, print_json, with_settings
 from f3.cli.tables import plain
 
 if TYPE_CHECKING:
-    from f3.processor.releases.undoing import Change
+    from f3.processor.releases.commands.rollbacks import Change
     from f3.processor.settings import Settings
 
 Name = Annotated[str, typer.Argument(help="A feature or model.")]
@@ -29,9 +29,9 @@ def rollback(
 
     Models that had moved on from that version of a feature move back with it.
     """
-    from f3.processor.releases import undoing
+    from f3.processor.releases.commands import rollbacks
 
-    change = undoing.rollback(settings, name, to)
+    change = rollbacks.rollback(settings, name, to)
     restored, *moved = change.artifacts
     restores = restored.release.restores if restored.release else None
     lines = [f"{restored.label} is live, and repeats version {restores}"]
@@ -50,9 +50,9 @@ def rollback(
 @short_lived
 def retire(settings: "Settings", name: Name, timeout: Timeout = 120, as_json: Json = False) -> None:
     """Stop serving a model, or a feature that no model lists. Also clears a name that waits or was rejected."""
-    from f3.processor.releases import undoing
+    from f3.processor.releases.commands import rollbacks
 
-    change = undoing.retire(settings, name)
+    change = rollbacks.retire(settings, name)
     line = f"{name} is retired; f3 rollback {name} brings it back" if change.artifacts else f"{name} is cleared"
     _report(settings, name, change, [line], {} if as_json else None, timeout)
 
@@ -60,7 +60,7 @@ def retire(settings: "Settings", name: Name, timeout: Timeout = 120, as_json: Js
 def _report(
     settings: "Settings", name: str, change: "Change", lines: list[str], json: dict[str, object] | None, timeout: float
 ) -> None:
-    from f3.processor.releases.workers import await_switch
+    from f3.processor.releases.commands.workers import await_switch
 
     if change.withdrawn:
         lines.append(f"queued publishes of it that were withdrawn: {change.withdrawn}")

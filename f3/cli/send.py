@@ -24,7 +24,7 @@ def send(
     as_json: Json = False,
 ) -> None:
     """Replay files into a topic, one JSON message a row, in file order."""
-    from f3.processor.offline.files import data_files
+    from f3.processor.offline.readers.files import data_files
     from f3.processor.offline.sending import Sender
 
     paths = data_files(files)

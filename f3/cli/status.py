@@ -14,7 +14,7 @@ from f3.cli.progress import warn
 from f3.cli.tables import plain, print_table
 
 if TYPE_CHECKING:
-    from f3.processor.releases.status import Standing, Status
+    from f3.processor.releases.commands.status import Standing, Status
     from f3.processor.settings import Settings
 
 MAX_ROWS = 30
@@ -30,7 +30,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show what is queued, checking, warming, live or rejected and why, and each worker's plan."""
-    from f3.processor.releases.status import read_status
+    from f3.processor.releases.commands.status import read_status
 
     found = read_status(settings)
     chosen = _matching(found, names) if names else list(found.names.values())
@@ -55,7 +55,7 @@ def _matching(found: "Status", patterns: list[str]) -> list["Standing"]:
 
 
 def _as_json(found: "Status", chosen: list["Standing"]) -> dict[str, Any]:
-    from f3.processor.releases.workers import is_running
+    from f3.processor.releases.commands.workers import is_running
 
     return {
         "service": found.service,
@@ -68,7 +68,7 @@ def _as_json(found: "Status", chosen: list["Standing"]) -> dict[str, Any]:
 
 
 def _print_summary(found: "Status") -> None:
-    from f3.processor.releases.status import State
+    from f3.processor.releases.commands.status import State
 
     states = get_args(State)
     counts = Counter(standing.state for standing in found.names.values())
@@ -93,7 +93,7 @@ def _print_summary(found: "Status") -> None:
 
 
 def _print_workers(found: "Status") -> None:
-    from f3.processor.releases.workers import is_running
+    from f3.processor.releases.commands.workers import is_running
 
     running = [report for report in found.workers if is_running(report)]
     if running:
@@ -149,8 +149,8 @@ def history(
     as_json: Json = False,
 ) -> None:
     """List the released versions: when, by whom, what changed, and any shift that was accepted."""
-    from f3.processor.releases.following import read_catalogue
-    from f3.processor.releases.history import history_of
+    from f3.processor.catalogue.follower import read_catalogue
+    from f3.processor.releases.commands.history import history_of
 
     entries = history_of(read_catalogue(settings), name, limit)
     if as_json:

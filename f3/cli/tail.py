@@ -13,8 +13,8 @@ from f3.artifacts.errors import F3Error
 from f3.cli.options import Json, print_json, with_settings
 
 if TYPE_CHECKING:
+    from f3.processor.consumer.reader import Reader
     from f3.processor.settings import Settings
-    from f3.processor.vectors.reader import Reader
 
 FEATURES_SHOWN = 8
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -36,7 +36,7 @@ def tail(
 
     Without --column or --json, a line shows the first few features.
     """
-    from f3.processor.vectors.reader import Reader
+    from f3.processor.consumer.reader import Reader
 
     start: Any = "latest" if latest else "earliest"
     with Reader(model, settings=settings, start=start) as reader:
@@ -53,7 +53,7 @@ def _rows(
     reader: "Reader", timeout: float, columns: list[str] | None, shown: int | None
 ) -> Iterator[tuple[dict[str, Any], int]]:
     """Each row, with the number of features left out of it."""
-    from f3.processor.vectors.backlog import UnreadableVector
+    from f3.processor.consumer.backlog import UnreadableVector
 
     while True:
         try:

@@ -13,9 +13,9 @@ from f3.cli.tables import counted, plain, print_table
 from f3.cli.tail import EPOCH
 
 if TYPE_CHECKING:
+    from f3.processor.offline.verify.report import Cause, Difference, Report
+    from f3.processor.offline.verify.sample import Trigger
     from f3.processor.settings import Settings
-    from f3.processor.verify.report import Cause, Difference, Report
-    from f3.processor.verify.sample import Trigger
 
 COLUMNS_SHOWN, EXAMPLES_SHOWN = 30, 5
 CAUSES: tuple["Cause", ...] = ("unexplained", "late")
@@ -35,7 +35,7 @@ def verify(
     A value is late if it is right for the events that had arrived, but backfill would give another.
     Exits with 1 if any other value differs.
     """
-    from f3.processor.verify import verifying
+    from f3.processor.offline.verify import verifying
 
     with progress_bars() as stage:
         report = verifying.verify(settings, model, limit, stage)

@@ -58,7 +58,7 @@ def load(
     as_json: Json = False,
 ) -> None:
     """Fill history from files, without touching the topic or emitting vectors."""
-    from f3.processor.journal.loading import load_history
+    from f3.processor.offline.loading import load_history
 
     with progress_bars() as stage:
         loaded = load_history(settings, topic, files, until, stage, warn)

@@ -11,17 +11,17 @@ from threading import Event
 
 from confluent_kafka import Producer
 
+from f3.artifacts.dsl.loading import Compiled, load
 from f3.artifacts.errors import F3Error
-from f3.artifacts.loading import Compiled, load
+from f3.processor.codecs.vectors.batch import VectorBatch
+from f3.processor.consumer.reader import Reader
 from f3.processor.demo.traffic import Traffic
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic
-from f3.processor.releases.publishing import publish
+from f3.processor.releases.commands.publishing import publish
 from f3.processor.releases.records import Verdict
 from f3.processor.settings import Settings
-from f3.processor.vectors.batch import VectorBatch
-from f3.processor.vectors.reader import Reader
-from f3.processor.worker.folder import StateFolder
+from f3.processor.worker.state_folder import StateFolder
 from f3.processor.worker.worker import Worker
 
 TOPIC, MODEL = "ad-events", "ranker"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from f3.artifacts.artifact import FeatureArtifact
-from f3.artifacts.lineup import Lineup
-from f3.artifacts.nodes import Node, inputs_first
-from f3.planner.cost import Bill, Cost
+from f3.artifacts.catalogue.artifact import FeatureArtifact
+from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.graph.nodes import Node, inputs_first
+from f3.planner.compile.cost import Bill, Cost
 from f3.processor.explain.spelling import Spelling
 
 

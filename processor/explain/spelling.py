@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable
 from datetime import timedelta
 
-from f3.artifacts.checking import SYMBOLS
+from f3.artifacts.dsl.expression import EPOCH, TRUE
 from f3.artifacts.durations import spell_duration
-from f3.artifacts.expression import EPOCH, TRUE
-from f3.artifacts.nodes import Node
-from f3.artifacts.operations import OPERATIONS
+from f3.artifacts.graph.checking import SYMBOLS
+from f3.artifacts.graph.nodes import Node
+from f3.artifacts.graph.operations import OPERATIONS
 
 # Written out in full, a graph that reuses its nodes can be exponentially long.
 MAX_LENGTH = 160

@@ -1,1 +1,1 @@
-"""The one log that orders a deployment's events and plans."""
+"""The one log that orders a deployment's events and plans. Imports `codecs` and `kafka`."""

@@ -8,8 +8,8 @@ from confluent_kafka import Producer
 
 from f3.artifacts.errors import F3Error
 from f3.planner.batches import Batch, Events
+from f3.processor.journal.blocks import Newer, read_parcels, write_parcels
 from f3.processor.journal.checkpoint import load_sequencer, save_sequencer
-from f3.processor.journal.parcels import Newer, read_parcels, write_parcels
 from f3.processor.journal.records import Corrupt, read_events, write_table
 from f3.processor.journal.sequencer import Sequencer, Step
 from f3.processor.kafka.reading import read_all

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from f3.artifacts.schema import TIME, Microseconds, Record, SourceSpec, checked
+from f3.artifacts.graph.schema import TIME, Microseconds, Record, SourceSpec, checked
 from f3.planner.opcodes import NEVER
+from f3.processor.journal.blocks import Parcel
 from f3.processor.journal.coverage import Seen
-from f3.processor.journal.parcels import Parcel
 from f3.processor.journal.records import PARTITION, Activation, Corrupt, Count, Load, read_events, write_table
 from f3.processor.journal.sequencer import Sequencer
 from f3.processor.journal.served import Served, pack_artifacts, unpack_artifacts

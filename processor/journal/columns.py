@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from f3.artifacts.schema import SourceSpec, list_of
-from f3.processor.events.columns import arrow_schema
+from f3.artifacts.graph.schema import SourceSpec, list_of
+from f3.processor.codecs.events.columns import arrow_schema
 from f3.processor.journal.records import OFFSET, PARTITION
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from f3.artifacts.schema import Record
-from f3.planner.history import Gaps
+from f3.artifacts.graph.schema import Record
+from f3.planner.compile.history import Gaps
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.records import Activation, Time
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from f3.artifacts.schema import SourceSpec
+from f3.artifacts.graph.schema import SourceSpec
 from f3.planner.batches import Flags, Ints
-from f3.planner.kernels.forest import NONE
-from f3.planner.kernels.merge import HELD, INPUT, hold, release
 from f3.planner.opcodes import NEVER
+from f3.planner.state.btree import NONE
+from f3.processor.journal.merge_kernels import HELD, INPUT, hold, release
 
 NO_INPUTS = np.empty(0, np.int64)
 _NEW_INPUT = np.array([(0, -NEVER, -NEVER, -NEVER, False, 0, 0, 0, NONE, NONE)], INPUT)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from f3.artifacts.errors import F3Error, first_complaint
-from f3.artifacts.schema import TIME, Record, SourceSpec, Topic, list_of
+from f3.artifacts.graph.schema import TIME, Record, SourceSpec, Topic, list_of
 
 MAGIC, FORMAT_VERSION = b"f3j", 1
 PREFIX = struct.Struct("<3sBI")

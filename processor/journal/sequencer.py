@@ -9,12 +9,13 @@ import pyarrow as pa
 import xxhash
 
 from f3.artifacts.durations import SECOND_US
-from f3.artifacts.schema import TIME, SourceSpec
+from f3.artifacts.graph.schema import TIME, SourceSpec
 from f3.planner.batches import Batch, Events, Flags, Ints
-from f3.planner.history import Gaps
+from f3.planner.compile.history import Gaps
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.columns import absent_fields
 from f3.processor.journal.coverage import Seen, gaps_of
+from f3.processor.journal.event_buffer import Shelves
 from f3.processor.journal.merge import Merge
 from f3.processor.journal.records import (
     LOADED,
@@ -31,7 +32,6 @@ from f3.processor.journal.records import (
     read_record,
 )
 from f3.processor.journal.served import Served, unpack_artifacts
-from f3.processor.journal.shelves import Shelves
 
 # In a replay a moment of lag is hours of event time, so a partition must stay quiet this long to count as idle.
 REPLAY_SETTLE_US = SECOND_US

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import xxhash
 
-from f3.artifacts.artifact import Artifact, FeatureArtifact, ModelArtifact, parse_artifact
-from f3.artifacts.collector import collector_paused
+from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact, parse_artifact
+from f3.artifacts.catalogue.feature_set import Lineup
 from f3.artifacts.errors import F3Error, InvalidArtifact
-from f3.artifacts.lineup import Lineup
-from f3.artifacts.schema import SourceSpec
+from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.journal.records import Activation, Corrupt, pack, unpack
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from confluent_kafka import KafkaException, TopicPartition
 
-from f3.artifacts.schema import TIME, SourceSpec
+from f3.artifacts.graph.schema import TIME, SourceSpec
 from f3.planner.batches import Events, Flags
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.base import Base, read_base, write_base

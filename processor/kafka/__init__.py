@@ -1,1 +1,1 @@
-"""Clients, topics and reading, as every part of f3 uses them."""
+"""Kafka clients, topics, offsets, reading and writing. Imports no other folder of the processor."""

@@ -1,1 +1,1 @@
-"""The same vectors from files and tables."""
+"""Computes the same vectors from files and dataframes, and sends or loads files. Imports `task` and all below it."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from f3.artifacts.errors import F3Error
-from f3.processor.offline.chunks import Advance
-from f3.processor.offline.files import data_files
 from f3.processor.offline.history import History
 from f3.processor.offline.job import Job
 from f3.processor.offline.labels import Labels
-from f3.processor.offline.output import check_output, write_rows
-from f3.processor.offline.replay import Replay
-from f3.processor.offline.vector_rows import VectorRows
+from f3.processor.offline.readers.files import data_files
+from f3.processor.offline.writers.output import check_output, write_rows
+from f3.processor.offline.writers.vector_rows import VectorRows
+from f3.processor.progress_callback import Advance
+from f3.processor.task.replay import Replay
 
 
 @dataclass(frozen=True, slots=True)

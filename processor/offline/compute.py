@@ -6,15 +6,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from f3.artifacts.definitions import Feature, Model
+from f3.artifacts.dsl.definitions import Feature, Model
+from f3.artifacts.dsl.loading import compile_all
 from f3.artifacts.errors import F3Error
-from f3.artifacts.loading import compile_all
-from f3.processor.events.parsing import paths_read
-from f3.processor.offline.frames import frame_chunks
+from f3.processor.codecs.events.parsing import paths_read
 from f3.processor.offline.history import History
 from f3.processor.offline.job import local_job
-from f3.processor.offline.replay import Replay
-from f3.processor.offline.vector_rows import VectorRows
+from f3.processor.offline.readers.frames import frame_chunks
+from f3.processor.offline.writers.vector_rows import VectorRows
+from f3.processor.task.replay import Replay
 
 
 def compute(model: Model, events: Any, features: Iterable[Feature] = ()) -> pa.Table:

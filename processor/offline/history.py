@@ -8,15 +8,15 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from f3.artifacts.schema import TIME, SourceSpec
-from f3.processor.events.parsing import paths_read
-from f3.processor.events.rows import RowReader
-from f3.processor.offline.chunks import CHUNK_ROWS, Advance, Chunk, unwatched
-from f3.processor.offline.files import data_files, file_chunks
-from f3.processor.offline.findings import Findings
+from f3.artifacts.graph.schema import TIME, SourceSpec
+from f3.processor.codecs.events.parsing import paths_read
+from f3.processor.codecs.events.rows import RowReader
+from f3.processor.offline.readers.chunks import CHUNK_ROWS, Chunk
+from f3.processor.offline.readers.files import data_files, file_chunks
+from f3.processor.offline.readers.findings import Findings
 from f3.processor.offline.sorting import Sorter
-
-ROW = "$row"  # int64: an event's place in its input.
+from f3.processor.progress_callback import Advance, unwatched
+from f3.processor.task.replay import ROW
 
 
 class History:

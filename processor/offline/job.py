@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from f3.artifacts.artifact import FeatureArtifact, ModelArtifact
-from f3.artifacts.catalogue import Catalogue
+from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact
+from f3.artifacts.catalogue.catalogue import Catalogue
+from f3.artifacts.catalogue.feature_set import Lineup, register, trigger_path
+from f3.artifacts.catalogue.layout import Layout
+from f3.artifacts.dsl.loading import Compiled
+from f3.artifacts.dsl.local import local_lineup
 from f3.artifacts.errors import F3Error, choose_from
-from f3.artifacts.layout import Layout
-from f3.artifacts.lineup import Lineup, local_lineup, register, trigger_path
-from f3.artifacts.loading import Compiled
-from f3.artifacts.nodes import Node, inputs_first
-from f3.artifacts.schema import SourceSpec
+from f3.artifacts.graph.nodes import Node, inputs_first
+from f3.artifacts.graph.schema import SourceSpec
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from f3.artifacts.errors import F3Error, choose_from
-from f3.artifacts.schema import TIME, SourceSpec, list_of
-from f3.processor.events.columns import TIMESTAMP, Values, arrow_schema, plain_array, python_values
-from f3.processor.events.parsing import paths_read
-from f3.processor.events.rows import RawEvents, RowReader
-from f3.processor.events.values import LATEST_US
-from f3.processor.offline.chunks import Advance, Chunk
-from f3.processor.offline.conventions import Conventions, local_kind, spelt_columns
-from f3.processor.offline.files import data_files, file_chunks, format_of
-from f3.processor.offline.findings import Findings
-from f3.processor.offline.history import ROW, History
+from f3.artifacts.graph.schema import TIME, SourceSpec, list_of
+from f3.processor.codecs.events.columns import TIMESTAMP, Values, arrow_schema, plain_array, python_values
+from f3.processor.codecs.events.parsing import paths_read
+from f3.processor.codecs.events.rows import RawEvents, RowReader
+from f3.processor.codecs.events.values import LATEST_US
+from f3.processor.offline.history import History
 from f3.processor.offline.job import Job, trigger_fields
+from f3.processor.offline.readers.chunks import Chunk
+from f3.processor.offline.readers.conventions import Conventions, local_kind, spelt_columns
+from f3.processor.offline.readers.files import data_files, file_chunks, format_of
+from f3.processor.offline.readers.findings import Findings
+from f3.processor.progress_callback import Advance
+from f3.processor.task.replay import ROW
 
 # A CSV column that no feature reads becomes numbers or flags only if that loses nothing: 007 stays text.
 SPELLINGS = {

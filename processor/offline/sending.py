@@ -9,19 +9,20 @@ from pathlib import Path
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from f3.artifacts.errors import F3Error, choose_from
-from f3.artifacts.schema import SourceSpec
-from f3.processor.events.columns import typed_column
-from f3.processor.events.parsing import paths_read
-from f3.processor.events.paths import Objects
-from f3.processor.events.rows import RowReader, Rows
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.catalogue.follower import read_registration
+from f3.processor.codecs.events.columns import typed_column
+from f3.processor.codecs.events.parsing import paths_read
+from f3.processor.codecs.events.paths import Objects
+from f3.processor.codecs.events.rows import RowReader, Rows
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic
-from f3.processor.offline.chunks import Advance, Chunk, places_of
-from f3.processor.offline.conventions import local_kind
-from f3.processor.offline.files import file_chunks, format_of
-from f3.processor.offline.findings import EXPECTED, Findings, Tally, letters
-from f3.processor.offline.json_rows import json_rows
-from f3.processor.releases.following import read_registration
+from f3.processor.offline.readers.chunks import Chunk, places_of
+from f3.processor.offline.readers.conventions import local_kind
+from f3.processor.offline.readers.files import file_chunks, format_of
+from f3.processor.offline.readers.findings import EXPECTED, Findings, Tally, letters
+from f3.processor.offline.writers.json_rows import json_rows
+from f3.processor.progress_callback import Advance
 from f3.processor.settings import Settings
 
 PRODUCER_DEFAULTS = {"compression.type": "lz4", "linger.ms": 20}

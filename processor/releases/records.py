@@ -14,9 +14,9 @@ from typing import Annotated, Literal, TypeVar
 import orjson
 from pydantic import Field
 
-from f3.artifacts.artifact import Artifact, Name, Note, parse_versioned
+from f3.artifacts.catalogue.artifact import Artifact, Name, Note, parse_versioned
 from f3.artifacts.errors import InvalidArtifact
-from f3.artifacts.schema import Record, checked
+from f3.artifacts.graph.schema import Record, checked
 
 R = TypeVar("R", bound=Record)
 KeyValue = tuple[str, bytes | None]

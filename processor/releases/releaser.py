@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from f3.artifacts.artifact import MAX_ARTIFACT_BYTES, ModelArtifact, Release, pinned_name
-from f3.artifacts.catalogue import record_of
-from f3.artifacts.collector import collector_paused
+from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, ModelArtifact, Release, pinned_name
+from f3.artifacts.catalogue.catalogue import record_of
 from f3.artifacts.errors import InvalidArtifact
-from f3.processor.releases.checks import Checks, Findings
-from f3.processor.releases.desk import Desk
-from f3.processor.releases.pins import Missing
-from f3.processor.releases.priority import rank
-from f3.processor.releases.queue import Ticket
+from f3.artifacts.gc_pause import collector_paused
+from f3.processor.releases.checks.checks import Checks, Findings
+from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.processor.releases.queue.priority import rank
+from f3.processor.releases.queue.queue import Ticket
 from f3.processor.releases.records import MAX_REASON_LENGTH, Figures, KeyValue, Outcome, Verdict, now_ms
-from f3.processor.releases.review import Proposal, Reviewer
+from f3.processor.releases.review.pins import Missing
+from f3.processor.releases.review.review import Proposal, Reviewer
 from f3.processor.settings import Settings
 
 VERDICTS_AT_ONCE = 2_000

@@ -1,1 +1,1 @@
-"""The serving process: sources in, through the journal, vectors out."""
+"""The process that turns source topics into vectors, through the journal. Imports `task` and all below it."""

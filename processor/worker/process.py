@@ -9,8 +9,8 @@ from pathlib import Path
 from f3.artifacts.errors import F3Error
 from f3.processor.monitoring import serve_metrics
 from f3.processor.settings import Settings
-from f3.processor.worker.folder import StateFolder
-from f3.processor.worker.threads import SWITCH_SECONDS
+from f3.processor.threads import SWITCH_SECONDS
+from f3.processor.worker.state_folder import StateFolder
 from f3.processor.worker.worker import Worker
 
 DEFAULT_METRICS_PORT = 9464

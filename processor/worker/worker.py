@@ -12,18 +12,20 @@ from f3.processor import metrics
 from f3.processor.journal.sequencer import Step
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import MissingOffset
+from f3.processor.kafka.topic_ids import Described, id_of
 from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
-from f3.processor.worker.computing import Computer
-from f3.processor.worker.folder import StateFolder
-from f3.processor.worker.identities import Described, id_of
-from f3.processor.worker.ingesting import Ingester
-from f3.processor.worker.output import Output
-from f3.processor.worker.planning import Planner
-from f3.processor.worker.progress import Progress
-from f3.processor.worker.shards import Positions, Shards
-from f3.processor.worker.upkeep import Reporter, Trimmer, announce_plan, measure_state
-from f3.processor.worker.watching import Watcher
+from f3.processor.task.progress import Progress
+from f3.processor.task.task import Computer
+from f3.processor.worker.commit.output import Output
+from f3.processor.worker.commit.shards import Positions, Shards
+from f3.processor.worker.ingest.ingester import Ingester
+from f3.processor.worker.monitor.cluster import Watcher
+from f3.processor.worker.monitor.gauges import announce_plan, measure_state
+from f3.processor.worker.monitor.reporter import Reporter
+from f3.processor.worker.monitor.trimmer import Trimmer
+from f3.processor.worker.rollout.rollout import Planner
+from f3.processor.worker.state_folder import StateFolder
 
 TRANSACTION_SECONDS = 0.025  # At most: a transaction ends as soon as there is nothing to do.
 BACKLOG_EVENTS, BACKLOG_TRANSACTION_SECONDS = 30_000, 0.1  # Behind this many, the rate matters more than the delay.
@@ -141,7 +143,14 @@ class Worker:
                 time.sleep(0.02)
                 return None
             metrics.RESTORING.set(True)
-            self._computer = Computer(self._settings, self._folder, self._planner, self._duty, self._needed_from())
+            self._computer = Computer(
+                self._settings,
+                self._folder.path,
+                self._planner.plans,
+                self._planner.warming,
+                self._duty,
+                self._needed_from(),
+            )
         return self._computer
 
     def _carries_on(self, computer: Computer, redo_from: int) -> bool:

@@ -7,16 +7,16 @@ import orjson
 import pytest
 
 import f3
-from f3.artifacts.artifact import MAX_ARTIFACT_BYTES, FeatureArtifact, fields_read, parse_artifact
-from f3.artifacts.catalogue import Catalogue, record_of
-from f3.artifacts.checking import MAX_DEPTH, make_node
+from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, FeatureArtifact, fields_read, parse_artifact
+from f3.artifacts.catalogue.catalogue import Catalogue, record_of
 from f3.artifacts.errors import InvalidArtifact
-from f3.artifacts.nodes import digest, inputs_first
-from f3.artifacts.operations import OPERATIONS
-from f3.artifacts.schema import checked
-from f3.planner.cost import estimate
-from f3.planner.engine import Engine
-from f3.planner.plan import build_plan
+from f3.artifacts.graph.checking import MAX_DEPTH, make_node
+from f3.artifacts.graph.nodes import digest, inputs_first
+from f3.artifacts.graph.operations import OPERATIONS
+from f3.artifacts.graph.schema import checked
+from f3.planner.compile.cost import estimate
+from f3.planner.compile.plan import build_plan
+from f3.planner.runtime.engine import Engine
 from f3.processor.explain.sharing import Sharing
 from tests.support import random_features
 from tests.support.engines import feed, same_bits

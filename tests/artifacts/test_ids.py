@@ -6,16 +6,16 @@ from datetime import timedelta
 import pytest
 
 import f3
-from f3.artifacts.artifact import parse_artifact
-from f3.artifacts.catalogue import Catalogue, record_of
-from f3.artifacts.nodes import inputs_first
-from f3.planner.plan import build_plan
+from f3.artifacts.catalogue.artifact import parse_artifact
+from f3.artifacts.catalogue.catalogue import Catalogue, record_of
+from f3.artifacts.graph.nodes import inputs_first
+from f3.planner.compile.plan import build_plan
 from tests.support.pythons import PYTHONS, run_python
 
 # Builds some of a seed's features. The variation changes all that must not matter, and none of the rest.
 BUILD = """
 import json, random, sys, f3
-from f3.artifacts.catalogue import record_of
+from f3.artifacts.catalogue.catalogue import record_of
 
 seed, variation, *wanted = map(int, sys.argv[1:])
 noise = random.Random(variation)

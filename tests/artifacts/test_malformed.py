@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import f3
-from f3.artifacts.lineup import local_lineup
-from f3.artifacts.loading import load
+from f3.artifacts.dsl.loading import load
+from f3.artifacts.dsl.local import local_lineup
 
 PRELUDE = """\
 import itertools, math, numpy as np, f3

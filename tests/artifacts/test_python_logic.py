@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-from f3.artifacts.loading import load
+from f3.artifacts.dsl.loading import load
 from tests.support.pythons import PYTHONS, run_python
 
 PRELUDE = """\
@@ -210,7 +210,7 @@ CASES = {
 }
 LOAD = """
 import json, pathlib, sys
-from f3.artifacts.loading import load
+from f3.artifacts.dsl.loading import load
 found = {}
 for file in pathlib.Path(sys.argv[1]).glob("*.py"):
     compiled = load([file])

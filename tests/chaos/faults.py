@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 
 import f3
-from f3.processor.releases.undoing import retire
+from f3.processor.releases.commands.rollbacks import retire
 
 WORKERS = 3
 # Longer than a broker's session, so that a lone one that has just come back ends no transaction: see below.

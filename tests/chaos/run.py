@@ -11,7 +11,7 @@ from threading import Event, Lock
 
 from confluent_kafka.admin import OffsetSpec
 
-from f3.artifacts.schema import ID
+from f3.artifacts.graph.schema import ID
 from f3.processor.journal.reading import JournalReader
 from f3.processor.journal.sequencer import Sequencer
 from f3.processor.kafka.reading import read_all

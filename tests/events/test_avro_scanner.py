@@ -12,11 +12,11 @@ import fastavro
 import pytest
 from confluent_kafka import TIMESTAMP_CREATE_TIME, Message
 
-from f3.artifacts.schema import SourceSpec
-from f3.processor.events.avro_scanning import AvroScanner
-from f3.processor.events.decoder import Decoder
-from f3.processor.events.limits import MAX_TEXT_BYTES
-from f3.processor.events.registry import Registry
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.avro.scanner import AvroScanner
+from f3.processor.codecs.decoder import Decoder
+from f3.processor.codecs.events.limits import MAX_TEXT_BYTES
+from f3.processor.codecs.registry import Registry
 from f3.processor.settings import Settings
 from tests.events.test_registry import NOW_US, record
 from tests.events.test_scanner import bits

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 import pytest
 from confluent_kafka import TIMESTAMP_CREATE_TIME, TIMESTAMP_NOT_AVAILABLE, Message
 
-from f3.artifacts.schema import SourceSpec
-from f3.processor.events.decoder import Decoder
-from f3.processor.events.limits import MAX_LIST_ITEMS, MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.decoder import Decoder
+from f3.processor.codecs.events.limits import MAX_LIST_ITEMS, MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
 
 NOW_MS = 1_800_000_000_000
 WRONG = "of the wrong type"

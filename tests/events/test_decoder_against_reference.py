@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 from confluent_kafka import Message
 
-from f3.artifacts.schema import SourceSpec
-from f3.processor.events.columns import arrow_schema, typed_column
-from f3.processor.events.decoder import Decoder
-from f3.processor.events.values import EPOCH, MICROSECOND, rule_for
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.decoder import Decoder
+from f3.processor.codecs.events.columns import arrow_schema, typed_column
+from f3.processor.codecs.events.values import EPOCH, MICROSECOND, rule_for
 
 NOW_US = 1_800_000_000_000_000
 SPEC = SourceSpec(

@@ -14,10 +14,10 @@ from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 import f3
-from f3.artifacts.schema import SourceSpec
-from f3.processor.events import registry as registry_module
-from f3.processor.events.decoder import Decoder
-from f3.processor.events.registry import Registry, RegistryUnavailable
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs import registry as registry_module
+from f3.processor.codecs.decoder import Decoder
+from f3.processor.codecs.registry import Registry, RegistryUnavailable
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import Topics

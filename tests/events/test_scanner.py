@@ -13,16 +13,16 @@ import pytest
 from confluent_kafka import TIMESTAMP_CREATE_TIME, Message
 
 from f3.artifacts.errors import F3Error
-from f3.artifacts.schema import SourceSpec
-from f3.processor.events.decoder import Decoder
-from f3.processor.events.limits import MAX_AHEAD_US, MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
-from f3.processor.events.parsing import paths_read
-from f3.processor.events.scanning import Scanner
-from f3.processor.events.values import LATEST_US, UNIT_NS
-from f3.processor.offline import jsonl_files
-from f3.processor.offline.chunks import unwatched
-from f3.processor.offline.files import file_chunks
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.decoder import Decoder
+from f3.processor.codecs.events.limits import MAX_AHEAD_US, MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
+from f3.processor.codecs.events.parsing import paths_read
+from f3.processor.codecs.events.values import LATEST_US, UNIT_NS
+from f3.processor.codecs.json.scanner import Scanner
 from f3.processor.offline.history import History
+from f3.processor.offline.readers import jsonl_files
+from f3.processor.offline.readers.files import file_chunks
+from f3.processor.progress_callback import unwatched
 from tests.events.test_decoder_against_reference import (
     DAMAGE,
     NOW_US,

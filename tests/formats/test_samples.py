@@ -6,17 +6,17 @@ import orjson
 import pytest
 from confluent_kafka import Message
 
-from f3.artifacts.artifact import parse_artifact
-from f3.artifacts.catalogue import Catalogue, Registration
+from f3.artifacts.catalogue.artifact import parse_artifact
+from f3.artifacts.catalogue.catalogue import Catalogue, Registration
 from f3.artifacts.errors import F3Error
+from f3.processor.catalogue.layouts import parse_layout
+from f3.processor.consumer.backlog import Backlog
 from f3.processor.journal.base import Base
 from f3.processor.journal.records import read_record
 from f3.processor.releases.records import Request, Verdict, parse
 from f3.processor.reports import WorkerReport
-from f3.processor.vectors.backlog import Backlog
-from f3.processor.vectors.layouts import parse_layout
-from f3.processor.worker.folder import Tenant
-from f3.processor.worker.shards import Positions
+from f3.processor.worker.commit.shards import Positions
+from f3.processor.worker.state_folder import Tenant
 from tests.formats.write import MINUTE_US, START_US, samples
 from tests.support.journals import ALL_SHARDS, Player
 

@@ -9,17 +9,16 @@ from pathlib import Path
 import orjson
 
 import f3
-from f3.artifacts.catalogue import record_of
+from f3.artifacts.catalogue.catalogue import record_of
+from f3.processor.catalogue.layouts import layout_record
+from f3.processor.codecs.vectors.codec import encode
 from f3.processor.journal.base import Base
-from f3.processor.journal.parcels import write_parcels
+from f3.processor.journal.blocks import write_parcels
 from f3.processor.journal.records import read_record
 from f3.processor.releases.records import Request, Verdict
 from f3.processor.reports import SourceCoverage, WorkerReport
-from f3.processor.vectors.codec import encode
-from f3.processor.vectors.layouts import layout_record
-from f3.processor.worker.folder import Tenant
-from f3.processor.worker.shards import Positions
-from f3.processor.worker.stranded import Footprint
+from f3.processor.worker.commit.shards import Positions
+from f3.processor.worker.state_folder import Footprint, Tenant
 from tests.support.engines import lineup_of, table_of
 from tests.support.journals import Journal, Player
 from tests.support.reference import Event

@@ -21,11 +21,11 @@ import pyarrow as pa
 
 import f3
 from f3.artifacts.errors import F3Error
-from f3.planner.plan import build_plan
+from f3.planner.compile.plan import build_plan
 from f3.processor.journal import records
 from f3.processor.journal.base import UNREADABLE, Base
-from f3.processor.journal.parcels import read_parcels, write_parcels
-from f3.processor.worker.state import Recipe
+from f3.processor.journal.blocks import read_parcels, write_parcels
+from f3.processor.task.state import Recipe
 from tests.support.engines import lineup_of
 from tests.support.journals import ALL_SHARDS, Journal, Player, partitioned
 from tests.support.random_features import aggregates, expressions, named, random_events, sources

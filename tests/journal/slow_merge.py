@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from math import inf
 
-from f3.artifacts.schema import TIME
+from f3.artifacts.graph.schema import TIME
 from f3.processor.journal.records import OFFSET, PARTITION, read_events, read_record
 from f3.processor.journal.sequencer import REPLAY_SETTLE_US
 

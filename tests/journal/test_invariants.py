@@ -6,9 +6,9 @@ import orjson
 import pytest
 
 import f3
-from f3.artifacts.schema import ID
-from f3.processor.journal.parcels import write_parcels
-from f3.processor.offline.replay import run_tables
+from f3.artifacts.graph.schema import ID
+from f3.processor.journal.blocks import write_parcels
+from f3.processor.task.replay import run_tables
 from tests.support.engines import lineup_of, table_of
 from tests.support.journals import Journal, Player, in_reads, partitioned
 from tests.support.random_features import aggregates, expressions, named, random_events, sources, windows

@@ -11,12 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks import ads as workload
+from f3.artifacts.dsl.loading import load
 from f3.artifacts.errors import F3Error
-from f3.artifacts.loading import load
 from f3.cli.progress import progress_bars
-from f3.processor.offline import history, output, sorting
+from f3.processor.offline import history, sorting
 from f3.processor.offline.backfill import Watcher, backfill
 from f3.processor.offline.job import local_job
+from f3.processor.offline.writers import output
 
 DEFINITIONS = """
 import f3

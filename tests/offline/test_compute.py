@@ -10,10 +10,11 @@ import pytest
 
 import f3
 from benchmarks import ads as workload
-from f3.artifacts.lineup import local_lineup
-from f3.artifacts.loading import compile_all
-from f3.processor.offline import frames, history
-from f3.processor.offline.replay import run_tables
+from f3.artifacts.dsl.loading import compile_all
+from f3.artifacts.dsl.local import local_lineup
+from f3.processor.offline import history
+from f3.processor.offline.readers import frames
+from f3.processor.task.replay import run_tables
 
 ads = f3.Source("ads", time="ts", id="id", fields={"user": str, "price": float, "unused": int})
 spend = f3.Feature("spend", ads.by("user").window("10ms").sum(ads.price))

@@ -5,9 +5,9 @@ import csv
 import pytest
 
 from f3.artifacts.errors import F3Error
-from f3.artifacts.schema import SourceSpec
-from f3.processor.offline import csv_files
+from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.offline.history import History
+from f3.processor.offline.readers import csv_files
 
 SPEC = SourceSpec(topic="t", time="ts", fields={"x": "float", "n": "int", "day": "time", "text": "str"})
 

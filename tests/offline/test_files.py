@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from f3.artifacts.errors import F3Error
-from f3.artifacts.schema import SourceSpec
-from f3.processor.offline import csv_files, jsonl_files, sorting
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.offline import sorting
 from f3.processor.offline.history import History
+from f3.processor.offline.readers import csv_files, jsonl_files
 
 SPEC = SourceSpec(topic="t", time="ts", fields={"user.id": "str", "city": "str", "price": "float"})
 CSV = 'ts,user.id,city,price\n1,007,"Rome, IT",1.5\n2,NA,Zürich,\n'

@@ -10,14 +10,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import f3
-from f3.artifacts.schema import SourceSpec
-from f3.processor.events.decoder import Decoder
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.decoder import Decoder
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import partition_count
-from f3.processor.offline.chunks import unwatched
 from f3.processor.offline.history import History
 from f3.processor.offline.sending import Sender
+from f3.processor.progress_callback import unwatched
 from tests.support.datasets import dataset
 
 FIELDS = {"code": "str", "n": "int", "x": "float", "ok": "bool", "day": "time", "user.id": "str", "ads[].id": "int"}

@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from f3.processor.offline import stacking
+from f3.processor.offline.writers import stacking
 
 
 def test_pieces_of_any_height_and_order_come_out_as_the_same_rows_in_fewer_tables(monkeypatch):

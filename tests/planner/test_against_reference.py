@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import f3
-from f3.artifacts.nodes import inputs_first
-from f3.artifacts.operations import OPERATIONS
-from f3.planner import engine
+from f3.artifacts.graph.nodes import inputs_first
+from f3.artifacts.graph.operations import OPERATIONS
+from f3.planner.runtime import engine
 from tests.support import reference
 from tests.support.engines import run
 from tests.support.random_features import aggregates, everything, expressions, named, random_events, sources, windows

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import f3
-from f3.artifacts.nodes import inputs_first
+from f3.artifacts.graph.nodes import inputs_first
 from f3.planner.batches import Events
-from f3.planner.engine import Engine
-from f3.planner.plan import build_plan
+from f3.planner.compile.plan import build_plan
+from f3.planner.runtime.engine import Engine
 from tests.support.engines import batch_of, feed, lineup_of, run, same_bits
 from tests.support.journals import Journal, Player
 from tests.support.reference import Event

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import f3
-from f3.planner.engine import Engine
-from f3.planner.log import Log
-from f3.planner.lowering import lower
+from f3.planner.compile.lowering import lower
+from f3.planner.compile.plan import build_plan
 from f3.planner.opcodes import NEVER, NULL
-from f3.planner.plan import build_plan
+from f3.planner.runtime.engine import Engine
+from f3.planner.state.log import Log
 from tests.support import reference
 from tests.support.engines import feed, lineup_of, run
 from tests.support.random_features import MINUTE, START, named, sources

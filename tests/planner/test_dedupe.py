@@ -3,7 +3,7 @@ import random
 import pytest
 
 import f3
-from f3.planner.dedupe import SeenIds
+from f3.planner.state.dedupe import SeenIds
 from tests.support.engines import lineup_of, table_of
 from tests.support.reference import Event
 

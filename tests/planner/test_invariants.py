@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import f3
-from f3.planner import engine as engine_module
-from f3.planner import store as store_module
 from f3.planner.batches import Duty
-from f3.planner.engine import Engine
+from f3.planner.compile.plan import build_plan
 from f3.planner.opcodes import NEVER
-from f3.planner.plan import build_plan
+from f3.planner.runtime import engine as engine_module
+from f3.planner.runtime.engine import Engine
+from f3.planner.state import store as store_module
 from tests.support.engines import feed, lineup_of, run, same_bits
 from tests.support.random_features import everything, random_events, sources
 

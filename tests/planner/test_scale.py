@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 import f3
-from f3.artifacts.lineup import Lineup
-from f3.artifacts.schema import TIME
-from f3.planner import engine as engine_module
-from f3.planner import views
+from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.graph.schema import TIME
 from f3.planner.batches import Events
-from f3.planner.engine import Engine
-from f3.planner.plan import build_plan
-from f3.planner.store import Store
+from f3.planner.compile.plan import build_plan
+from f3.planner.runtime import engine as engine_module
+from f3.planner.runtime.engine import Engine
+from f3.planner.state import views
+from f3.planner.state.store import Store
 from tests.support.engines import lineup_of
 from tests.support.random_features import everything, sources
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import f3
-from f3.planner.engine import Engine
-from f3.planner.plan import build_plan
+from f3.planner.compile.plan import build_plan
+from f3.planner.runtime.engine import Engine
 from tests.support.engines import feed, lineup_of
 from tests.support.random_features import named, random_events, sources
 

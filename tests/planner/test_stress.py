@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 import f3
-from f3.planner import arrays, engine, log, store, views
-from f3.planner.engine import Engine
-from f3.planner.plan import build_plan
+from f3.planner.compile.plan import build_plan
+from f3.planner.runtime import engine
+from f3.planner.runtime.engine import Engine
+from f3.planner.simd import arrays
+from f3.planner.state import log, store, views
 from tests.support import reference
 from tests.support.engines import feed, lineup_of
 from tests.support.random_features import MINUTE, START, aggregates, expressions, named, random_events, sources

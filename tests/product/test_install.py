@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from f3.planner.kernels import compiling
+from f3.planner.simd import jit
 from tests.support.pages import blocks
 from tests.support.processes import ROOT, Commands
 from tests.support.pythons import PYTHONS
@@ -108,6 +108,6 @@ def test_the_readmes_commands_give_vectors_from_the_wheel(environment, project, 
 def test_a_read_only_package_keeps_its_kernels_in_the_users_cache(tmp_path, monkeypatch):
     # Permissions do not bind root, which CI is.
     monkeypatch.setattr(os, "access", lambda path, mode: Path(path).is_relative_to(tmp_path))
-    monkeypatch.setattr(compiling.numba.config, "CACHE_DIR", "")
+    monkeypatch.setattr(jit.numba.config, "CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert compiling._cache_folder().parent == tmp_path / "f3"
+    assert jit._cache_folder().parent == tmp_path / "f3"

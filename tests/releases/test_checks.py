@@ -6,13 +6,15 @@ import pytest
 
 import f3
 from benchmarks import ads
-from f3.artifacts.loading import load
-from f3.planner.cost import Bill
+from f3.artifacts.dsl.loading import load
+from f3.planner.compile.cost import Bill
 from f3.processor.kafka import clients
-from f3.processor.offline import replay
-from f3.processor.releases import budget, checks, publishing
-from f3.processor.releases.samples import Tails
-from f3.processor.releases.shifts import measure
+from f3.processor.releases.checks import checks
+from f3.processor.releases.checks.samples import Tails
+from f3.processor.releases.checks.shifts import measure
+from f3.processor.releases.commands import publishing
+from f3.processor.releases.review import budget
+from f3.processor.task import replay
 from tests.releases.deployment import FIELDS, outcomes
 
 

@@ -1,5 +1,5 @@
 import f3
-from f3.processor.releases.undoing import retire
+from f3.processor.releases.commands.rollbacks import retire
 from tests.releases.deployment import outcomes
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import f3
 from f3.artifacts.errors import F3Error
-from f3.processor.releases.undoing import retire
+from f3.processor.releases.commands.rollbacks import retire
 from tests.releases.deployment import FIELDS, outcomes
 
 
@@ -46,7 +46,7 @@ def test_a_publish_with_no_events_to_try_loads_no_kernels(deployment, cli):
     path = deployment.file("f3.Feature('clicks', hour.count())")
     process = cli.spawn([sys.executable, "-X", "importtime", "-m", "f3", "publish", path])
     assert process.wait() == 0
-    assert "f3.processor.releases.trials" in process.log and " numba\n" not in process.log
+    assert "f3.processor.releases.checks.trials" in process.log and " numba\n" not in process.log
 
 
 def test_a_stale_checkout_cannot_revert_a_newer_version_unless_it_says_so(deployment):

@@ -9,16 +9,19 @@ from threading import Event
 import pytest
 from confluent_kafka import Producer
 
-from f3.artifacts.catalogue import record_of
+from f3.artifacts.catalogue.catalogue import record_of
+from f3.processor.catalogue import follower as following
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic
-from f3.processor.releases import checks, following, publishing, releaser
-from f3.processor.releases.desk import Desk
-from f3.processor.releases.election import service_is_active
-from f3.processor.releases.priority import MAX_OVERTAKE_SECONDS, rank
-from f3.processor.releases.service import serve
-from f3.processor.releases.serving import Serving
-from f3.processor.releases.undoing import rollback
+from f3.processor.releases import releaser
+from f3.processor.releases.checks import checks
+from f3.processor.releases.commands import publishing
+from f3.processor.releases.commands.rollbacks import rollback
+from f3.processor.releases.commands.service import serve
+from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.processor.releases.queue.election import service_is_active
+from f3.processor.releases.queue.priority import MAX_OVERTAKE_SECONDS, rank
+from f3.processor.releases.review.live_catalogue import Serving
 from tests.releases.deployment import Deployment, start_service
 from tests.support.brokers import Broker, fresh_settings
 from tests.support.processes import Commands, free_port
@@ -164,7 +167,9 @@ def test_one_service_works_at_a_time_and_each_request_gets_one_version_through_c
     port = free_port()
     first = start_service(cli, "--metrics-port", port)
     with no_takeover(monkeypatch) as patch:
-        patch.setattr("f3.processor.releases.desk.Desk", None)  # A small publish leaves the catalogue to the service.
+        patch.setattr(
+            "f3.processor.releases.queue.catalogue_writer.Desk", None
+        )  # A small publish leaves the catalogue to the service.
         deployment.release(deployment.spend())
         deployment.release(deployment.spend(2))
         rollback(deployment.settings, "spend")  # Fences the service.

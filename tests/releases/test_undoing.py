@@ -7,10 +7,10 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 import f3
 from f3.artifacts.errors import F3Error
 from f3.processor.kafka import clients
-from f3.processor.releases.desk import Desk
-from f3.processor.releases.history import history_of
-from f3.processor.releases.undoing import retire, rollback
-from f3.processor.releases.workers import await_switch
+from f3.processor.releases.commands.history import history_of
+from f3.processor.releases.commands.rollbacks import retire, rollback
+from f3.processor.releases.commands.workers import await_switch
+from f3.processor.releases.queue.catalogue_writer import Desk
 from tests.releases.deployment import FIELDS, outcomes, report
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 

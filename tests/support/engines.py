@@ -3,13 +3,13 @@
 import numpy as np
 import pyarrow as pa
 
-from f3.artifacts.lineup import local_lineup
-from f3.artifacts.loading import compile_all
-from f3.artifacts.schema import DELETED, ID, TIME
+from f3.artifacts.dsl.loading import compile_all
+from f3.artifacts.dsl.local import local_lineup
+from f3.artifacts.graph.schema import DELETED, ID, TIME
 from f3.planner.batches import Events
-from f3.planner.engine import Engine
-from f3.planner.plan import build_plan
-from f3.processor.events.columns import arrow_schema
+from f3.planner.compile.plan import build_plan
+from f3.planner.runtime.engine import Engine
+from f3.processor.codecs.events.columns import arrow_schema
 
 
 def lineup_of(*definitions):

@@ -5,14 +5,14 @@ from io import BytesIO
 import numpy as np
 import pyarrow as pa
 
-from f3.artifacts.artifact import pinned_name
-from f3.artifacts.lineup import Lineup
-from f3.artifacts.schema import ID
+from f3.artifacts.catalogue.artifact import pinned_name
+from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.graph.schema import ID
 from f3.planner.batches import Duty
-from f3.planner.plan import build_plan
+from f3.planner.compile.plan import build_plan
+from f3.processor.journal.blocks import read_parcels, write_parcels
 from f3.processor.journal.checkpoint import load_sequencer, save_sequencer
 from f3.processor.journal.columns import with_origin
-from f3.processor.journal.parcels import read_parcels, write_parcels
 from f3.processor.journal.records import (
     DEAD_SCHEMA,
     LOADED,
@@ -26,10 +26,10 @@ from f3.processor.journal.records import (
 )
 from f3.processor.journal.sequencer import Sequencer
 from f3.processor.journal.served import Served
-from f3.processor.worker.leftovers import dead_letters, late_events
-from f3.processor.worker.proposals import propose
-from f3.processor.worker.snapshots import Snapshot, snapshot_parcels
-from f3.processor.worker.state import Recipe, State
+from f3.processor.task.snapshots import Snapshot, snapshot_parcels
+from f3.processor.task.state import Recipe, State
+from f3.processor.worker.commit.side_outputs import dead_letters, late_events
+from f3.processor.worker.rollout.proposals import propose
 from tests.support.engines import table_of
 
 SECOND = 1_000_000

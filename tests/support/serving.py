@@ -14,12 +14,12 @@ from confluent_kafka import TopicPartition
 from prometheus_client import REGISTRY
 
 import f3
-from f3.artifacts.loading import compile_all
+from f3.artifacts.dsl.loading import compile_all
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower, read_all
 from f3.processor.kafka.topics import Topics, create_topic
-from f3.processor.releases.publishing import publish
-from f3.processor.worker.folder import StateFolder
+from f3.processor.releases.commands.publishing import publish
+from f3.processor.worker.state_folder import StateFolder
 from f3.processor.worker.worker import Worker
 from tests.support import reference
 from tests.support.processes import free_port

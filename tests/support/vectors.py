@@ -5,11 +5,11 @@ import struct
 import numpy as np
 import pyarrow as pa
 
-from f3.artifacts.layout import Layout
+from f3.artifacts.catalogue.layout import Layout
+from f3.processor.catalogue.layouts import write_layouts
+from f3.processor.codecs.vectors.codec import encode
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
-from f3.processor.vectors.codec import encode
-from f3.processor.vectors.layouts import write_layouts
 from tests.support.waiting import PATIENCE_SECONDS
 
 

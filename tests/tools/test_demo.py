@@ -8,13 +8,13 @@ import time
 
 import pytest
 
-from f3.artifacts.loading import load
+from f3.artifacts.dsl.loading import load
 from f3.cli import demo as demo_command
 from f3.cli.demo import FEATURES
+from f3.processor.consumer.reader import Reader
 from f3.processor.demo import tour
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower, read_all
-from f3.processor.vectors.reader import Reader
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 

@@ -8,13 +8,13 @@ import shlex
 import pyarrow as pa
 
 import f3
-from f3.artifacts.lineup import local_lineup
-from f3.artifacts.loading import load
-from f3.artifacts.operations import OPERATIONS
-from f3.artifacts.windows import Keyed, Window
+from f3.artifacts.dsl.loading import load
+from f3.artifacts.dsl.local import local_lineup
+from f3.artifacts.dsl.windows import Keyed, Window
+from f3.artifacts.graph.operations import OPERATIONS
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
-from f3.processor.releases.workers import await_switch
+from f3.processor.releases.commands.workers import await_switch
 from tests.support.pages import blocks
 from tests.support.processes import ROOT
 from tests.support.waiting import PATIENCE_SECONDS

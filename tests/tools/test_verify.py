@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import f3
+from f3.processor.codecs.vectors.binary_form import HEADER
 from f3.processor.journal.trimming import trim
 from f3.processor.kafka.reading import Follower
-from f3.processor.vectors.binary_form import HEADER
-from f3.processor.verify.verifying import verify
+from f3.processor.offline.verify.verifying import verify
 from tests.support import random_features, reference
 from tests.support.reference import Event
 from tests.support.serving import Deployment

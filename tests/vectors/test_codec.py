@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 
 from f3 import F3Error
+from f3.processor.catalogue.layouts import layout_record, parse_layout
+from f3.processor.codecs.vectors.codec import encode, encode_in_slices
+from f3.processor.consumer.backlog import Backlog, UnreadableVector
 from f3.processor.kafka.clients import MAX_VECTOR_BYTES
-from f3.processor.vectors.backlog import Backlog, UnreadableVector
-from f3.processor.vectors.codec import encode, encode_in_slices
-from f3.processor.vectors.layouts import layout_record, parse_layout
 from tests.support.vectors import decode_slowly, layout_of, numbered
 
 FORMATS = pytest.mark.parametrize("form", ["binary", "json"])

@@ -12,10 +12,10 @@ import pytest
 from faust.serializers import codecs
 
 import f3.faust
+from f3.processor.catalogue.layouts import layout_record, parse_layout
+from f3.processor.codecs.vectors.codec import encode
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import read_all
-from f3.processor.vectors.codec import encode
-from f3.processor.vectors.layouts import layout_record, parse_layout
 from tests.support.brokers import RUN
 from tests.support.processes import ROOT
 from tests.support.vectors import layout_of, numbered, send

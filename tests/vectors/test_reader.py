@@ -9,9 +9,9 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
 
 import f3
+from f3.processor.codecs.vectors.codec import encode
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
-from f3.processor.vectors.codec import encode
 from tests.support.vectors import layout_of, numbered, read_events, send
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
@@ -107,7 +107,7 @@ def test_a_model_that_does_not_exist_yet_is_waited_for(settings, grouped, caplog
 
 
 def test_partitions_added_while_reading_are_read(settings, monkeypatch):
-    monkeypatch.setattr("f3.processor.vectors.reader.NEW_PARTITIONS_SECONDS", 0.1)
+    monkeypatch.setattr("f3.processor.consumer.reader.NEW_PARTITIONS_SECONDS", 0.1)
     send_numbers(settings, OLD, [0])
     with f3.Reader("ranker", settings=settings) as reader:
         read_events(reader, 1)

@@ -7,14 +7,14 @@ import pytest
 from confluent_kafka.admin import NewPartitions
 
 import f3
-from f3.planner.kernels.merge import INPUT
 from f3.processor.journal import sequencer
+from f3.processor.journal.merge_kernels import INPUT
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic, partition_count
-from f3.processor.releases.status import read_status
-from f3.processor.releases.undoing import retire
-from f3.processor.worker import fetching, ingesting
-from f3.processor.worker.progress import Progress
+from f3.processor.releases.commands.rollbacks import retire
+from f3.processor.releases.commands.status import read_status
+from f3.processor.task.progress import Progress
+from f3.processor.worker.ingest import fetcher, ingester
 from tests.support.random_features import aggregates, expressions, named, random_events, sources
 from tests.support.reference import Event
 from tests.support.serving import assert_right, message_of, metric
@@ -42,7 +42,7 @@ def test_several_sources_and_a_table_with_tombstones_equal_the_reference(deploym
 
 
 def test_a_backlog_written_one_partition_after_another_gives_the_backfills_values(deployment, shop, monkeypatch):
-    monkeypatch.setattr(fetching, "MAX_HELD", 0)  # So that partitions which get ahead are paused.
+    monkeypatch.setattr(fetcher, "MAX_HELD", 0)  # So that partitions which get ahead are paused.
     shop = shop(4).publish()
     deployment.send(sorted(shop.more(40_000), key=spread), spread)
     deployment.start(), deployment.start()
@@ -64,7 +64,7 @@ def test_idle_partitions_hold_up_no_backlog(deployment, shop, monkeypatch):
     monkeypatch.setattr(sequencer, "REPLAY_SETTLE_US", DAY)
     shop = shop(3).publish()
     with monkeypatch.context() as patch:
-        patch.setattr(ingesting, "MAX_UNCOMPUTED", 0)  # So that it falls behind.
+        patch.setattr(ingester, "MAX_UNCOMPUTED", 0)  # So that it falls behind.
         watcher = deployment.start().worker._watcher
         shop.send(100, partition=0)
         deployment.until(lambda: watcher.former_ends.offsets.get((shop.topic, 0)) == 100)
@@ -74,7 +74,7 @@ def test_idle_partitions_hold_up_no_backlog(deployment, shop, monkeypatch):
 def test_only_busy_partitions_share_what_the_merge_may_hold():
     inputs, surplus = np.zeros(40, INPUT), np.zeros(40, np.int64)
     inputs["at_end"][2:], surplus[:3], surplus[3:6] = True, 50_000, 1
-    assert fetching.held_share(Progress(inputs=inputs, surplus=surplus)) == fetching.MAX_HELD // 3
+    assert fetcher.held_share(Progress(inputs=inputs, surplus=surplus)) == fetcher.MAX_HELD // 3
 
 
 def test_idle_partitions_hold_up_no_live_event(deployment, shop):
@@ -100,7 +100,7 @@ def test_wait_puts_events_in_order(deployment, shop):
 
 
 def test_a_burst_within_one_wait_is_not_mistaken_for_a_partition_that_is_ahead(deployment, shop, monkeypatch):
-    monkeypatch.setattr(fetching, "MAX_HELD", 0)
+    monkeypatch.setattr(fetcher, "MAX_HELD", 0)
     shop = shop(wait="1s").publish()
     deployment.start()
     for _ in range(2):

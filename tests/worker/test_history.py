@@ -6,13 +6,14 @@ import pytest
 
 import f3
 from f3.processor.journal.base import read_base
-from f3.processor.journal.loading import load_history
 from f3.processor.kafka.reading import read_all
-from f3.processor.releases.workers import read_workers
-from f3.processor.worker import fetching, rewinding
-from f3.processor.worker.batching import Batcher
-from f3.processor.worker.shards import Shards
-from f3.processor.worker.warming import Warmer
+from f3.processor.offline.loading import load_history
+from f3.processor.releases.commands.workers import read_workers
+from f3.processor.task import rewind_buffer
+from f3.processor.task.warming import Warmer
+from f3.processor.worker.commit.shards import Shards
+from f3.processor.worker.ingest import fetcher
+from f3.processor.worker.ingest.batcher import Batcher
 from tests.support.reference import Event
 from tests.support.serving import assert_right, message_of
 from tests.worker.shop import DAY, HOUR, MINUTE, START
@@ -124,7 +125,7 @@ def test_trimming_keeps_the_windows_of_a_shard_that_lags(deployment, shop, monke
     monkeypatch.setattr(
         Shards, "note_committed", lambda own, orders: note(own, orders | {5: min(orders.get(5, 0), 400)})
     )
-    monkeypatch.setattr(rewinding, "MAX_EVENTS_KEPT", 100)  # The state goes on without that shard.
+    monkeypatch.setattr(rewind_buffer, "MAX_EVENTS_KEPT", 100)  # The state goes on without that shard.
     shop = shop().publish()
     worker = deployment.start(**TRIMMING)
     for _ in range(20):
@@ -165,15 +166,15 @@ def test_a_feature_that_needs_a_field_which_was_not_kept_is_null_and_then_warm(d
     deployment.start()
     shop.send(100)
     shop.check(samples=2)
-    take, is_waiting = fetching.take, threading.Event()
+    take, is_waiting = fetcher.take, threading.Event()
 
     def take_the_next_events(consumer, limit, _):
         """So the plan changes in the middle of one wait for messages."""
-        monkeypatch.setattr(fetching, "take", take)
+        monkeypatch.setattr(fetcher, "take", take)
         is_waiting.set()
         return deployment.until(lambda: [message for message in take(consumer, limit, 0.01) if not message.error()])
 
-    monkeypatch.setattr(fetching, "take", take_the_next_events)
+    monkeypatch.setattr(fetcher, "take", take_the_next_events)
     deployment.until(is_waiting.is_set)
     sized = shop.declare(size=int)
     shop.add("sizes", sized.by("ad").window("12h").sum(sized.size))

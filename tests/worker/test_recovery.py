@@ -14,16 +14,18 @@ import f3
 from f3.artifacts.errors import F3Error
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import take
-from f3.processor.worker import fetching, identities, rewinding
-from f3.processor.worker.batching import Batcher
-from f3.processor.worker.computing import Computer
-from f3.processor.worker.folder import StateFolder
-from f3.processor.worker.ingesting import Ingester
-from f3.processor.worker.output import Output
-from f3.processor.worker.plans import Plans
-from f3.processor.worker.proposals import propose
-from f3.processor.worker.restoring import restore
-from f3.processor.worker.shards import Shards
+from f3.processor.task import rewind_buffer
+from f3.processor.task.plan_cache import Plans
+from f3.processor.task.restoring import restore
+from f3.processor.task.snapshots import list_snapshots
+from f3.processor.task.task import Computer
+from f3.processor.worker.commit.output import Output
+from f3.processor.worker.commit.shards import Shards
+from f3.processor.worker.ingest import fetcher, source_ids
+from f3.processor.worker.ingest.batcher import Batcher
+from f3.processor.worker.ingest.ingester import Ingester
+from f3.processor.worker.rollout.proposals import propose
+from f3.processor.worker.state_folder import StateFolder
 from tests.support.brokers import Broker, fresh_settings
 from tests.support.journals import ALL_SHARDS
 from tests.support.processes import free_port
@@ -126,7 +128,7 @@ def test_a_producer_that_hangs_on_its_offsets_is_replaced_and_nothing_repeats(de
 def test_a_commit_that_fails_or_only_seems_to_repeats_and_loses_nothing(
     deployment, shop, monkeypatch, kept, went_through
 ):
-    monkeypatch.setattr(rewinding, "MAX_EVENTS_KEPT", kept)
+    monkeypatch.setattr(rewind_buffer, "MAX_EVENTS_KEPT", kept)
     commit, verdicts = Output.commit, iter([True, False, True, False, False])
     monkeypatch.setattr(
         Output,
@@ -251,7 +253,7 @@ def test_a_snapshot_of_other_shards_keys_is_passed_over(deployment, shop):
     shop.check(samples=2)
     deployment.until(lambda: first.progress().next_offset(shop.topic, 0) == 300)
     deployment.stop(first)
-    deployment.until(first.folder.snapshots)
+    deployment.until(lambda: list_snapshots(first.folder.path))
     deployment.stop(second)
     deployment.start("state", shard_key="user")
     shop.send(50)
@@ -349,12 +351,12 @@ def test_a_source_that_was_recreated_stops_the_worker_and_the_way_on_reads_all_o
 def test_a_source_that_is_recreated_under_a_worker_is_not_read_from_the_old_offset(
     deployment, shop, monkeypatch, refilled
 ):
-    monkeypatch.setattr(identities, "REQUEST_SECONDS", 60)  # A slow reply would make it let go of the partition.
+    monkeypatch.setattr(source_ids, "REQUEST_SECONDS", 60)  # A slow reply would make it let go of the partition.
     shop = shop().publish()
     worker = deployment.start()
     shop.send(10)
     shop.check()
-    monkeypatch.setattr(identities, "TRUSTED_SECONDS", 0)
+    monkeypatch.setattr(source_ids, "TRUSTED_SECONDS", 0)
     deployment.until(lambda: worker.worker._ingester._identities._trusted_until <= time.monotonic())
     freezer = Freezer(monkeypatch, (Ingester, "_consume"))
     deployment.callback(freezer.thaw.set)
@@ -365,7 +367,7 @@ def test_a_source_that_is_recreated_under_a_worker_is_not_read_from_the_old_offs
     shop.send(50 if refilled else 5)
     consumer.incremental_assign([source])
     # Its first read waits for the new topic's answer, whether that is messages or an error.
-    monkeypatch.setattr(fetching, "take", lambda client, limit, _: take(client, limit, 60 * (client is consumer)))
+    monkeypatch.setattr(fetcher, "take", lambda client, limit, _: take(client, limit, 60 * (client is consumer)))
     freezer.thaw.set()
     assert_replacement_is_named(failure_of(deployment, worker), shop.topic)
     assert metric("f3_ingested_messages_total", topic=shop.topic) == 10

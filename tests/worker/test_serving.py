@@ -9,13 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import f3
 from benchmarks import ads
-from f3.artifacts.catalogue import record_of
-from f3.artifacts.loading import load
-from f3.planner.engine import Engine
+from f3.artifacts.catalogue.catalogue import record_of
+from f3.artifacts.dsl.loading import load
+from f3.planner.runtime.engine import Engine
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import Topics
-from f3.processor.releases.publishing import publish
-from f3.processor.releases.undoing import retire
+from f3.processor.releases.commands.publishing import publish
+from f3.processor.releases.commands.rollbacks import retire
 from tests.support.serving import IMPATIENT, assert_right, message_of, metric
 from tests.worker.shop import HOUR, now
 

@@ -5,9 +5,9 @@ from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import NewTopic
 
 from f3.processor.kafka import clients
-from f3.processor.worker import output
-from f3.processor.worker.output import Output
-from f3.processor.worker.shards import Shards
+from f3.processor.worker.commit import output
+from f3.processor.worker.commit.output import Output
+from f3.processor.worker.commit.shards import Shards
 from tests.support.brokers import Broker, fresh_settings
 from tests.support.processes import free_port
 from tests.support.waiting import PATIENCE_SECONDS, Freezer

@@ -1,0 +1,188 @@
+"""Features and models as people write them. Each compiles alone into an artifact."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache, reduce
+from threading import Thread, current_thread
+from threading import enumerate as running_threads
+from typing import Any, Generic, TypeVar
+
+from f3.artifacts.catalogue.artifact import MAX_MODEL_WIDTH, FeatureArtifact, ModelArtifact, fields_read
+from f3.artifacts.catalogue.layout import VectorFormat
+from f3.artifacts.dsl.expression import Expr, Spoilt, Term, as_expr, attempt, forgiving_init
+from f3.artifacts.dsl.mistakes import Mistake, user_place
+from f3.artifacts.dsl.sources import Items, Source
+from f3.artifacts.dsl.windows import as_condition, field_path
+from f3.artifacts.errors import InvalidArtifact
+from f3.artifacts.graph.nodes import Node, inputs_first
+from f3.artifacts.graph.schema import SourceSpec, checked, list_of
+
+T = TypeVar("T")
+A = TypeVar("A", FeatureArtifact, ModelArtifact)
+_built: ContextVar[list["Feature | Model"] | None] = ContextVar("built", default=None)
+# A new thread inherits no context, so those that a file starts are known by not having run before it.
+_collections: list[tuple[list["Feature | Model"], list[Thread]]] = []
+
+
+@contextmanager
+def collecting() -> Iterator[list["Feature | Model"]]:
+    """Gathers every definition that is built meanwhile, whether or not a variable holds it."""
+    built: list[Feature | Model] = []
+    token = _built.set(built)
+    _collections.append((built, running_threads()))
+    try:
+        yield built
+    finally:
+        _collections[:] = [collection for collection in _collections if collection[0] is not built]
+        _built.reset(token)
+
+
+class _Definition(Generic[A]):
+    name: str
+    place: str
+    specs: tuple[SourceSpec, ...] = ()  # Its sources, with all their fields.
+    outcome: A | Mistake
+
+    def compile(self) -> A:
+        """Raises InvalidArtifact, with the file and line, if the definition is malformed."""
+        if isinstance(self.outcome, Mistake):
+            raise InvalidArtifact(f"{self.outcome.place}: {self.name}: {self.outcome.message}")
+        return self.outcome
+
+    def _note_built(self, name: object) -> None:
+        self.name, self.place = name if isinstance(name, str) else f"<{type(name).__name__}>", user_place()
+        if (built := _built.get()) is None:
+            built = next((built for built, older in _collections if current_thread() not in older), None)
+        if built is not None and isinstance(self, Feature | Model):
+            built.append(self)
+
+    def _fail(self, mistake: Mistake, name: object) -> None:
+        self._note_built(name)
+        self.outcome = mistake
+
+    def _declare(
+        self, specs: Iterable[SourceSpec], roots: Iterable[Node], more: Iterable[tuple[str, str]] = ()
+    ) -> tuple[SourceSpec, ...]:
+        """Keeps the whole declarations, and returns them cut down to what is read."""
+        by_topic: dict[str, list[SourceSpec]] = {}
+        for spec in specs:
+            by_topic.setdefault(spec.topic, []).append(spec)
+        self.specs = tuple(reduce(SourceSpec.merged_with, by_topic[topic]) for topic in sorted(by_topic))
+        used = {*more, *((topic, path) for topic, path, _ in fields_read(inputs_first(roots)))}
+        return tuple(_cut_down(spec, frozenset(p for t, p in used if t == spec.topic)) for spec in self.specs)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+@lru_cache(maxsize=4096)
+def _cut_down(spec: SourceSpec, paths: frozenset[str]) -> SourceSpec:
+    kept = {path: kind for path, kind in spec.fields.items() if path in paths or path == spec.key}
+    return spec.model_copy(update={"fields": kept})
+
+
+class Feature(_Definition[FeatureArtifact]):
+    """A named value. A higher `impact`, from 0 to 10, moves it up the release queue."""
+
+    @forgiving_init
+    def __init__(self, name: str, value: Expr, *, owner: str = "", description: str = "", impact: int = 1) -> None:
+        def build() -> FeatureArtifact:
+            if not isinstance(value, Term):
+                raise InvalidArtifact(f"its value is a plain {type(value).__name__}; build it from a source's fields")
+            expr = as_expr(value)
+            about = {"name": name, "owner": owner, "description": description, "impact": impact}
+            return checked(
+                FeatureArtifact,
+                about | {"graph": expr.nodes, "sources": self._declare(expr.specs, expr.nodes)},
+            )
+
+        self._note_built(name)
+        self.outcome = attempt(build)
+
+
+class Model(_Definition[ModelArtifact]):
+    """The vector that one model reads for each event of `on`. With no list, it holds every live feature."""
+
+    features: Sequence[Feature] = ()  # Those that it lists as objects.
+
+    @forgiving_init
+    def __init__(
+        self,
+        name: str,
+        features: Iterable[Feature | str] | None = None,
+        *,
+        on: Source,
+        where: Expr | None = None,
+        key: str | Expr | Sequence[str | Expr] = (),
+        each: Any = None,
+        carry: Sequence[str | Expr] = (),
+        format: VectorFormat = "binary",
+        owner: str = "",
+        description: str = "",
+        impact: int = 1,
+    ) -> None:
+        def build() -> ModelArtifact:
+            if not isinstance(on, Source):
+                raise InvalidArtifact("on= takes the Source whose events trigger the model")
+            spec = on._spec
+            condition = Expr(()) if where is None else as_condition(where)
+            keys, carried = _paths(spec, key), _paths(spec, carry)
+            listed = None if each is None else _first_path_in(spec, each)
+            read = [(spec.topic, path) for path in (*keys, *carried, listed or "")]
+            content = {
+                "sources": self._declare((spec, *condition.specs), condition.nodes, read),
+                "features": None if features is None else self._pins(features),
+                "where": condition.nodes or None,
+                "each": listed and list_of(listed),
+            }
+            about = {
+                "name": name,
+                "owner": owner,
+                "description": description,
+                "impact": impact,
+                "format": format,
+            }
+            return checked(ModelArtifact, about | content | {"on": spec.topic, "key": keys, "carry": carried})
+
+        self._note_built(name)
+        self.outcome = attempt(build)
+
+    def _pins(self, features: Iterable[Feature | str]) -> list[str]:
+        listed, pins = _in_order([features] if isinstance(features, Feature | str | Term) else features), []
+        self.features = [feature for feature in listed if isinstance(feature, Feature)]
+        for feature in listed:
+            if isinstance(feature, Feature):
+                outcome = feature.outcome
+                # A broken feature is asked for by name alone, so that its last good version can stand in.
+                pins.append(feature.name if isinstance(outcome, Mistake) else f"{feature.name}#{outcome.digest}")
+            elif isinstance(feature, str):
+                pins.append(feature)
+            else:
+                raise InvalidArtifact(f"it lists a {type(feature).__name__}; list Features or their names")
+        if not pins:
+            raise InvalidArtifact("its list of features is empty; leave the list out to read every live feature")
+        if len(pins) > MAX_MODEL_WIDTH:
+            raise InvalidArtifact(f"it has over {MAX_MODEL_WIDTH:,} columns; list fewer features")
+        return pins
+
+
+def _paths(spec: SourceSpec, fields: Any) -> tuple[str, ...]:
+    listed = () if fields is None else [fields] if isinstance(fields, str | Term) else fields
+    return tuple(field_path(spec, field) for field in _in_order(listed))
+
+
+def _in_order(items: Iterable[T]) -> list[T]:
+    if isinstance(items, set | frozenset):
+        raise InvalidArtifact("a set has another order in each run; use a list")
+    return list(items)
+
+
+def _first_path_in(spec: SourceSpec, each: Any) -> str:
+    if isinstance(mistake := getattr(each, "__dict__", {}).get("mistake"), Mistake):
+        raise Spoilt(mistake)
+    name = list_of(each._path) if isinstance(each, Items) and each._spec.topic == spec.topic else each
+    paths = [path for path in spec.fields if isinstance(name, str) and list_of(path) == name]
+    if not paths:
+        raise InvalidArtifact(f"each= takes a list field of {spec.topic!r}, declared like [str] or [{{...}}]")
+    return min(paths)

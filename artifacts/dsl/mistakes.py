@@ -1,0 +1,160 @@
+"""Where in a user's code a mistake lies.
+
+Python's `and`, `or`, `not` and `if` cannot be overloaded: they ask an expression for its truth and then
+yield an ordinary value that bears no mark. So do `float()` and `len()`. Raising there would fail the whole
+file. So the misuse is noted with its place in the source, and blamed on what is later built around it, inside
+it, or from the variables that it reaches. One that cannot be followed to anything fails its file.
+"""
+
+import ast
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+
+from f3.artifacts.dsl.dataflow import END, RESULT, Trail
+from f3.artifacts.errors import InvalidArtifact
+
+PYTHON_LOGIC = (
+    "Python's and, or, not, if, in, min(), max() and chained comparisons do not work on an expression; "
+    "use & for and, | for or, ~ for not, f3.when() for if, isin() for in, and clip() for min and max, "
+    "and put parentheses around each comparison"
+)
+_OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+
+
+@dataclass(frozen=True, slots=True)
+class Mistake:
+    place: str  # "file:line"
+    message: str
+
+
+@dataclass(eq=False, slots=True)
+class _Misuse:
+    mistake: Mistake
+    trails: dict[FrameType, Trail]  # Of the frames that were running, innermost first.
+    blamed_in: set[FrameType] = field(default_factory=set)
+    passed_to: FrameType | None = None  # A call that has the spoilt value among its arguments.
+    is_reported: bool = False
+    is_spent: bool = False  # Only broken expressions carry it now.
+
+    def affects(self, running: list[FrameType]) -> bool:
+        if self.passed_to is not None:
+            self.is_spent = self.passed_to not in running
+            return not self.is_spent
+        for frame, trail in self.trails.items():
+            if frame in running:
+                return self._affects_in(trail, running)
+            if _is_module(frame):
+                return self._affects_importer(running)
+            if frame in self.blamed_in and not _may_hand_on(trail):
+                self.is_spent = True
+                break
+        return False
+
+    def _affects_in(self, trail: Trail, running: list[FrameType]) -> bool:
+        depth = running.index(trail.frame)
+        # From the very same place, it is a later call of the function that the misuse was in.
+        if trail.is_enclosed() and (not depth or trail.span() != trail.origin):
+            self.passed_to, self.is_spent = running[depth - 1] if depth else None, not depth
+        elif not trail.is_affected():
+            return False
+        self.blamed_in.add(trail.frame)
+        return True
+
+    def _affects_importer(self, running: list[FrameType]) -> bool:
+        """Or a notebook's later cell."""
+        importer = next(filter(_is_module, running), None)
+        if importer is None:
+            return False
+        if importer not in self.trails:
+            trail = Trail(importer, from_the_top=True)
+            for frame, earlier in self.trails.items():
+                if _is_module(frame) and frame not in running:
+                    earlier.follow(END, forget=True)
+                    trail.imports[str(frame.f_globals.get("__name__")).rpartition(".")[2]] = earlier.names
+                    trail.names = set(earlier.names) if frame.f_globals is importer.f_globals else trail.names
+            self.trails[importer] = trail
+        return self._affects_in(self.trails[importer], running)
+
+
+# By where each of their frames stood, so that a loop makes one.
+_misuses: dict[tuple[object, ...], _Misuse] = {}
+
+
+def user_place() -> str:
+    frame = next(_user_frames())
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def note_misuse(message: str) -> None:
+    """Raises InvalidArtifact only where the misuse cannot be followed: in a `while`, or with no source."""
+    trails = {}
+    for frame in _user_frames():
+        trail = Trail(frame)
+        if isinstance(trail.statement, ast.While):
+            raise InvalidArtifact(message)
+        if trail.statement is None:
+            break
+        trails[frame] = trail
+        if _is_module(frame):
+            break
+    if not trails:
+        raise InvalidArtifact(message)
+    key = (next(reversed(trails)), *((frame.f_code.co_filename, trail.origin) for frame, trail in trails.items()))
+    misuse = _Misuse(Mistake(user_place(), message), trails)
+    if earlier := _misuses.get(key):
+        misuse.is_reported = bool(earlier.blamed_in or earlier.is_reported)
+        for frame in trails.keys() & earlier.trails.keys():
+            earlier.trails[frame].follow(END)
+            trails[frame].names |= earlier.trails[frame].names
+    _misuses[key] = misuse
+
+
+def blame_misuse() -> Mistake | None:
+    """The first misuse that has affected what the user's code is building right now, if any."""
+    if not _misuses:
+        return None
+    running, found = list(_user_frames()), None
+    for key, misuse in list(_misuses.items()):
+        if misuse.affects(running):
+            found = found or misuse.mistake
+        if misuse.is_spent:
+            _misuses.pop(key, None)
+    return found
+
+
+def take_unblamed() -> list[Mistake]:
+    """The misuses whose effect could not be followed. Forgets all but those in modules that stay imported."""
+    unblamed = [misuse.mistake for misuse in _misuses.values() if not (misuse.blamed_in or misuse.is_reported)]
+    for key, misuse in list(_misuses.items()):
+        misuse.is_reported = True
+        names = next((frame.f_globals for frame in misuse.trails if _is_module(frame)), {"__name__": "__main__"})
+        name = names.get("__name__", "__main__")
+        if name == "__main__" or getattr(sys.modules.get(name), "__dict__", None) is not names:
+            del _misuses[key]
+    return unblamed
+
+
+def _may_hand_on(finished: Trail) -> bool:
+    """Whether the spoilt value may have left a function that is no longer running."""
+    code = finished.frame.f_code
+    finished.follow(END)
+    own = {*code.co_varnames, *code.co_cellvars} - set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    is_plain = not code.co_name.startswith("<") and not code.co_flags & inspect.CO_GENERATOR
+    return not is_plain or RESULT in finished.names or not finished.names <= own
+
+
+def _is_module(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>"
+
+
+def _user_frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
+            yield frame
+        frame = frame.f_back

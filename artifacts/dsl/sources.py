@@ -1,0 +1,201 @@
+"""Topics as people declare them, and their fields."""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from typing import Any, Literal, get_args, get_origin
+
+from f3.artifacts.dsl.expression import TRUE, Expr, Spoilt, Term, apply, attempt, forgiving, forgiving_init, scalar
+from f3.artifacts.dsl.mistakes import Mistake, note_misuse
+from f3.artifacts.dsl.windows import Filtered, Keyed
+from f3.artifacts.durations import Duration, parse_duration
+from f3.artifacts.errors import InvalidArtifact, choose_from
+from f3.artifacts.graph.checking import make_node
+from f3.artifacts.graph.schema import SourceSpec, Type, checked, list_of
+
+MAX_FIELD_NESTING = 16
+TYPES: dict[Any, Type] = {str: "str", int: "int", float: "float", bool: "bool", datetime: "time"}
+TimeUnit = Literal["s", "ms", "us", "ns"]
+Encoding = Literal["json", "registry"]
+
+
+class Fields(Term):
+    """The fields under a path, read as attributes or by name. `wrap` says how a field's value is reached."""
+
+    def __init__(self, spec: SourceSpec, path: str = "", wrap: Callable[[Expr], Expr] | None = None) -> None:
+        self._spec, self._path, self._wrap = spec, path, wrap
+
+    @forgiving
+    def __getitem__(self, name: str) -> Any:
+        spec = self._spec
+        path = f"{self._path}.{name}" if self._path else name
+        if path == spec.time or path in spec.fields:
+            op, params = ("event_time", ()) if path == spec.time else ("field", (path, spec.fields[path]))
+            field = Expr((make_node(op, (), (spec.topic, *params)),), (spec,))
+            return self._wrap(field) if self._wrap else field
+        known = [spec.time, *spec.fields]
+        if any(list_of(other) == path for other in known):
+            return Items(spec, f"{path}[]", self._wrap)
+        if any(other.startswith(f"{path}.") for other in known):
+            return Fields(spec, path, self._wrap)
+        raise InvalidArtifact(f"{spec.topic!r} has no field {path!r}; {choose_from(path, known)}")
+
+    def _attribute(self, name: str) -> Any:
+        return self[name]
+
+    def _value(self) -> Expr:
+        raise InvalidArtifact(f"{self._path or self._spec.topic!r} is not a value; pick one of its fields")
+
+
+class Items(Fields):
+    """A list. Under `Model(each=...)` it stands for the item at hand."""
+
+    def _value(self) -> Expr:
+        if self._wrap or self._path not in self._spec.fields:
+            return super()._value()
+        return apply("field", (), self._first_field()).declared_by(self._spec)
+
+    def _attribute(self, name: str) -> Any:
+        return getattr(self._value(), name) if self._path in self._spec.fields and not self._wrap else self[name]
+
+    def __len__(self) -> int:
+        note_misuse("len() does not work on a list field; use its length()")
+        return 1
+
+    def _first_field(self) -> tuple[str, str, Type]:
+        path = min(path for path in self._spec.fields if path.startswith(self._path))
+        return self._spec.topic, path, self._spec.fields[path]
+
+    def _of_whole_list(self, op: str, *params: Any) -> Expr:
+        value = apply(op, (), (*self._first_field(), *params)).declared_by(self._spec)
+        return self._wrap(value) if self._wrap else value
+
+    @forgiving
+    def length(self) -> Expr:
+        return self._of_whole_list("list_length")
+
+    @forgiving
+    def has(self, value: Any) -> Expr:
+        """Whether a list of plain values holds this one."""
+        if self._path not in self._spec.fields:
+            raise InvalidArtifact(f"has() needs a list of plain values, and {self._path!r} holds objects")
+        return self._of_whole_list("list_contains", scalar(value))
+
+
+class _Declared(Term):
+    def __init__(self, fields: Mapping[str, Any], grace: Duration, wait: Duration, **settings: Any) -> None:
+        def declare() -> SourceSpec:
+            if not isinstance(fields, Mapping):
+                raise InvalidArtifact('write fields as a dict of names and types, like {"price": float}')
+            flat = {path: kind for path, kind in sorted(_flatten(fields, "")) if path != settings["time"]}
+            lengths = {"grace_us": parse_duration(grace), "wait_us": parse_duration(wait)}
+            return checked(SourceSpec, settings | lengths | {"fields": flat})
+
+        self._declaration = attempt(declare)
+
+    def _fail(self, mistake: Mistake, _: object) -> None:
+        self._declaration = mistake
+
+    @property
+    def _spec(self) -> SourceSpec:
+        if isinstance(self._declaration, Mistake):
+            raise Spoilt(self._declaration)
+        return self._declaration
+
+
+class Source(_Declared):
+    """A Kafka topic of events. `source.name` and `source["name"]` are its fields."""
+
+    @forgiving_init
+    def __init__(
+        self,
+        topic: str,
+        *,
+        time: str,
+        fields: Mapping[str, Any],
+        id: str | None = None,
+        time_unit: TimeUnit = "ms",
+        grace: Duration = "1h",
+        wait: Duration = "0s",
+        encoding: Encoding = "json",
+    ) -> None:
+        super().__init__(fields, grace, wait, topic=topic, time=time, id=id, time_unit=time_unit, encoding=encoding)
+
+    @forgiving
+    def __getitem__(self, name: str) -> Any:
+        return Fields(self._spec)[name]
+
+    def _attribute(self, name: str) -> Any:
+        return self[name]
+
+    def _value(self) -> Expr:
+        return Fields(self._spec)._value()
+
+    @forgiving
+    def where(self, condition: Expr) -> Filtered:
+        """Only the events for which the condition is true."""
+        return self._all().where(condition)
+
+    @forgiving
+    def by(self, *keys: str | Expr, **mapped: Expr) -> Keyed:
+        """Groups events by these fields; by none, for one group of all."""
+        return self._all().by(*keys, **mapped)
+
+    def _all(self) -> Filtered:
+        return Filtered(self._spec, Expr((TRUE,), (self._spec,)))
+
+
+class Table(_Declared):
+    """A Kafka topic whose rows replace each other by key. A tombstone deletes a row."""
+
+    @forgiving_init
+    def __init__(
+        self,
+        topic: str,
+        *,
+        key: str,
+        time: str,
+        fields: Mapping[str, Any],
+        time_unit: TimeUnit = "ms",
+        grace: Duration = "1h",
+        encoding: Encoding = "json",
+    ) -> None:
+        if not isinstance(key, str):
+            raise TypeError("a Table's key is the name of one field")
+        if isinstance(fields, Mapping) and "." not in key:
+            fields = {key: str, **fields}
+        super().__init__(fields, grace, "0s", topic=topic, time=time, key=key, time_unit=time_unit, encoding=encoding)
+
+    def _value(self) -> Expr:
+        raise InvalidArtifact(f"the table {self._spec.topic!r} is not a value; write table.at(key).field")
+
+    @forgiving
+    def _attribute(self, name: str) -> Any:
+        raise InvalidArtifact(f"a table is read through a key: write table.at(key).{name}")
+
+    def __getitem__(self, name: str) -> Any:
+        return self._attribute(name)
+
+    @forgiving
+    def at(self, key: Expr) -> Any:
+        """The key's row as of the triggering event's time."""
+        spec = self._spec
+        row = apply("row", (key,), (spec.topic, ((spec.key, spec.fields[spec.key or ""]),))).declared_by(spec)
+        return Fields(spec, wrap=lambda field: apply("cell", (row, field)))
+
+
+def _flatten(declared: Any, path: str) -> Iterator[tuple[str, Type]]:
+    if path.count(".") > MAX_FIELD_NESTING:
+        raise InvalidArtifact(f"fields are nested over {MAX_FIELD_NESTING} deep; flatten the events")
+    items = get_args(declared) if get_origin(declared) is list else declared
+    if isinstance(declared, Mapping):
+        for name, inner in declared.items():
+            yield from _flatten(inner, f"{path}.{name}" if path else str(name))
+    elif isinstance(items, list | tuple) and len(items) == 1 and "[]" not in path:
+        yield from _flatten(items[0], f"{path}[]")
+    elif isinstance(declared, type) and declared in TYPES:
+        yield path, TYPES[declared]
+    else:
+        raise InvalidArtifact(
+            f"field {path!r} cannot have the type {declared!r:.60}; use str, int, float, bool, datetime, "
+            "a dict of fields, or a list of one of these, like [str]"
+        )

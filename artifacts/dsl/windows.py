@@ -1,0 +1,199 @@
+"""From a source to an aggregate: filter, group, window."""
+
+from typing import Any, Literal
+
+from f3.artifacts.dsl.expression import TRUE, Expr, Term, apply, as_expr, forgiving, scalar
+from f3.artifacts.dsl.mistakes import PYTHON_LOGIC
+from f3.artifacts.durations import Duration, parse_duration
+from f3.artifacts.errors import InvalidArtifact, choose_from
+from f3.artifacts.graph.checking import make_node
+from f3.artifacts.graph.operations import MAX_RANKS
+from f3.artifacts.graph.schema import KEY_TYPES, SourceSpec
+
+
+class Filtered(Term):
+    """Some of a source's events."""
+
+    def __init__(self, spec: SourceSpec, condition: Expr) -> None:
+        self._spec, self._condition = spec, condition
+
+    def _value(self) -> Expr:
+        raise InvalidArtifact('events are not a value; go on with .by("key").window("1h").count()')
+
+    @forgiving
+    def where(self, condition: Expr) -> "Filtered":
+        return Filtered(self._spec, both(self._condition, condition))
+
+    @forgiving
+    def by(self, *keys: str | Expr, **mapped: Expr) -> "Keyed":
+        """Groups by these fields. Each is looked up by the trigger's field of the same name, or as mapped."""
+        spec = self._spec
+        lookups: dict[str, Any] = {field_path(spec, key): None for key in keys}
+        lookups |= {field_path(spec, path): lookup for path, lookup in mapped.items()}
+        for path in lookups:
+            if spec.fields[path] not in KEY_TYPES:
+                raise InvalidArtifact(f"the {spec.fields[path]} field {path!r} cannot be a key; use a str or int")
+            if lookups[path] is None:
+                lookups[path] = Expr((make_node("trigger_field", (), (path, spec.fields[path])),))
+        return Keyed(spec, self._condition, {path: as_expr(lookups[path]) for path in sorted(lookups)})
+
+
+class Keyed(Term):
+    """Events grouped by key."""
+
+    def __init__(self, spec: SourceSpec, condition: Expr, lookups: dict[str, Expr]) -> None:
+        self._spec, self._condition, self._lookups = spec, condition, lookups
+
+    def _value(self) -> Expr:
+        raise InvalidArtifact('a group is not a value; go on with .window("1h").count()')
+
+    @forgiving
+    def _attribute(self, name: str) -> Any:
+        raise InvalidArtifact(f'no method {name!r} here; a window comes next, as in .window("1h").count()')
+
+    @forgiving
+    def where(self, condition: Expr) -> "Keyed":
+        return Keyed(self._spec, both(self._condition, condition), self._lookups)
+
+    @forgiving
+    def window(
+        self,
+        width: Duration,
+        *,
+        closed: Literal["right", "left"] = "right",
+        delay: Duration = "0s",
+        hop: Duration = "0s",
+    ) -> "Window":
+        """The key's events in (t - width, t], or in [t - width, t) if closed on the left."""
+        keys = tuple((path, self._spec.fields[path]) for path in self._lookups)
+        lengths = map(parse_duration, (width, delay, hop))
+        node = apply("window", self._lookups.values(), (self._spec.topic, keys, *lengths, closed))
+        return Window(node.declared_by(self._spec), self._condition)
+
+
+class Window(Term):
+    """A key's recent events. Every aggregate skips nulls and takes `where=`."""
+
+    def __init__(self, window: Expr, condition: Expr) -> None:
+        self._window, self._condition = window, condition
+
+    def _value(self) -> Expr:
+        raise InvalidArtifact("a window is not a value; take an aggregate of it, such as .count()")
+
+    def _aggregate(self, op: str, where: Expr | None, *values: Any, params: tuple[Any, ...] = ()) -> Expr:
+        for value in values:
+            if isinstance(value, str):
+                raise InvalidArtifact(f"{op} takes a field, not its name; write source.{value}")
+        condition = self._condition if where is None else both(self._condition, where)
+        return apply(op, (self._window, condition, *values), params)
+
+    def _ranked(self, op: str, where: Expr | None, value: Expr, count: int) -> Expr:
+        if not isinstance(count, int) or not 1 <= count <= MAX_RANKS:
+            raise InvalidArtifact(f"cannot keep {count!r} values; choose from 1 to {MAX_RANKS}")
+        ranks = [self._aggregate(op, where, value, params=(rank,)) for rank in range(count)]
+        return Expr(tuple(rank.nodes[0] for rank in ranks), ranks[0].specs)
+
+    @forgiving
+    def count(self, value: Expr | None = None, *, where: Expr | None = None) -> Expr:
+        """How many events there are or, given a value, how many have one."""
+        if value is None:
+            return self._aggregate("count", where)
+        node = as_expr(value).nodes[0]
+        if node.op == "const" or (node.type == "bool" and node.op != "field"):
+            raise InvalidArtifact("count(x) counts where x is not null; for a condition write count(where=...)")
+        present = ~apply("is_null", (value,))
+        return self._aggregate("count", present if where is None else both(present, where))
+
+    @forgiving
+    def sum(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        return self._aggregate("sum", where, value)
+
+    @forgiving
+    def mean(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        return self._aggregate("mean", where, value)
+
+    @forgiving
+    def min(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        return self._aggregate("min", where, value)
+
+    @forgiving
+    def max(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        return self._aggregate("max", where, value)
+
+    @forgiving
+    def var(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        """The sample variance."""
+        return self._aggregate("var", where, value)
+
+    @forgiving
+    def std(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        return apply("sqrt", (self.var(value, where=where),))
+
+    @forgiving
+    def zscore(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        """How many standard deviations the triggering event's value lies above the mean."""
+        return (value - self.mean(value, where=where)) / self.std(value, where=where)
+
+    @forgiving
+    def decayed_sum(self, value: Expr | float, half_life: Duration, *, where: Expr | None = None) -> Expr:
+        """The sum, with each value halved for every `half_life` of its age."""
+        return self._aggregate("decayed_sum", where, value, params=(parse_duration(half_life),))
+
+    @forgiving
+    def seconds_since_last(self, *, where: Expr | None = None) -> Expr:
+        return self._aggregate("seconds_since_last", where)
+
+    @forgiving
+    def first(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        return self._aggregate("first", where, value)
+
+    @forgiving
+    def last(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        return self._ranked("last", where, value, 1)
+
+    @forgiving
+    def last_n(self, value: Expr, n: int, *, where: Expr | None = None) -> Expr:
+        """`n` columns, newest first, padded with nulls."""
+        return self._ranked("last", where, value, n)
+
+    @forgiving
+    def distinct(self, value: Expr, *, where: Expr | None = None) -> Expr:
+        """The exact number of different values."""
+        return self._aggregate("distinct", where, value)
+
+    @forgiving
+    def quantile(self, value: Expr, q: float, *, where: Expr | None = None) -> Expr:
+        """The exact quantile, interpolated between the two nearest values."""
+        return self._aggregate("quantile", where, value, params=(scalar(q),))
+
+    @forgiving
+    def top_k(self, value: Expr, k: int, *, where: Expr | None = None) -> Expr:
+        """`k` columns: the most frequent values, the smaller first among equals, padded with nulls."""
+        return self._ranked("top_k", where, value, k)
+
+
+def as_condition(value: Any) -> Expr:
+    if isinstance(value, bool):
+        raise InvalidArtifact(f"the condition is a plain {value}: for `is None`, use is_null(). {PYTHON_LOGIC}")
+    return as_expr(value)
+
+
+def both(first: Expr, second: Any) -> Expr:
+    condition = as_condition(second)
+    checked = apply("and", (first, condition))
+    return Expr(condition.nodes, checked.specs) if first.nodes == (TRUE,) else checked
+
+
+def field_path(spec: SourceSpec, field: Any) -> str:
+    """The path of a declared field, given by name or as `source.field`."""
+    if isinstance(field, Term):
+        node = as_expr(field).nodes[0]
+        if node.op != "field" or node.params[0] != spec.topic:
+            raise InvalidArtifact(f"a declared field of {spec.topic!r} is needed here, not a computed value")
+        field = node.params[1]
+    if not isinstance(field, str):
+        raise InvalidArtifact(f"{field!r:.60} is not a field; give each field's name on its own")
+    for path in (field, f"{field}[]", field.replace(".", "[].", 1)):
+        if path in spec.fields:
+            return path
+    raise InvalidArtifact(f"{spec.topic!r} declares no field {field!r}; {choose_from(field, spec.fields)}")

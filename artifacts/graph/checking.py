@@ -1,0 +1,107 @@
+"""Builds nodes that are known to be sound, whether from an expression or from a stored graph."""
+
+from functools import lru_cache
+
+from pydantic import ValidationError
+
+from f3.artifacts.errors import InvalidArtifact, choose_from
+from f3.artifacts.graph.nodes import Node, Params, Read, node_id
+from f3.artifacts.graph.operations import CONDITION, OPERATIONS, Operation
+from f3.artifacts.graph.schema import TIME, list_of
+
+MAX_DEPTH = 100  # Planning recurses, several calls to a level.
+MAX_INPUTS = 16
+SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "and": "&", "or": "|", "not": "~"}
+SYMBOLS |= {"eq": "==", "lt": "<", "le": "<="}
+
+
+def make_node(op: str, inputs: tuple[Node, ...] = (), params: Params = ()) -> Node:
+    """Raises InvalidArtifact if the operation cannot take these inputs and parameters."""
+    # By their spelling, since 1, 1.0 and True are one key to a cache.
+    return _make_node(op, inputs, _Spelt(params))
+
+
+class _Spelt(str):
+    params: Params
+
+    def __new__(cls, params: Params) -> "_Spelt":
+        spelt = super().__new__(cls, repr(params))
+        spelt.params = params
+        return spelt
+
+
+@lru_cache(maxsize=1 << 18)
+def _make_node(op: str, inputs: tuple[Node, ...], spelt: _Spelt) -> Node:
+    operation = OPERATIONS.get(op)
+    if operation is None:
+        raise InvalidArtifact(f"no operation {op!r}; {choose_from(op, OPERATIONS)}")
+    params = _checked_params(op, operation, spelt.params)
+    _check_inputs(op, operation, inputs)
+    if operation.commutes:
+        inputs = tuple(sorted(inputs, key=lambda node: node.id))
+    # A hash takes in its values one after another.
+    depth = (len(inputs) if op == "hash" else 1) + max((node.depth for node in inputs), default=0)
+    if depth > MAX_DEPTH:
+        raise InvalidArtifact(f"the expression is over {MAX_DEPTH} operations deep; split it into features")
+    gives = operation.gives if isinstance(operation.gives, str) else operation.gives(inputs, params)
+    stateful = gives in ("window", "row") or any(node.stateful for node in inputs)
+    return Node(op, inputs, params, gives, node_id(op, inputs, params), depth, _reads(op, inputs, params), stateful)
+
+
+def _checked_params(op: str, operation: Operation, params: Params) -> Params:
+    if len(params) != len(operation.params):
+        raise InvalidArtifact(f"{op} takes the parameters {list(operation.params)}, not {len(params)}")
+    try:
+        return operation.params_checker.validate_python(params) if params else ()
+    except ValidationError as error:
+        detail = error.errors()[0]
+        name = list(operation.params)[int(detail["loc"][0])]
+        problem = detail["msg"].removeprefix("Value error, ")
+        raise InvalidArtifact(f"{op}: {name}={detail['input']!r:.60} will not do: {problem}") from None
+
+
+def _check_inputs(op: str, operation: Operation, inputs: tuple[Node, ...]) -> None:
+    takes = operation.takes
+    if operation.repeats and len(takes) - 1 <= len(inputs) <= MAX_INPUTS:
+        takes = takes[:-1] + takes[-1:] * (len(inputs) - len(takes) + 1)
+    if len(inputs) != len(takes):
+        raise InvalidArtifact(f"{op} cannot take {len(inputs)} inputs")
+    for node, allowed in zip(inputs, takes, strict=True):
+        if node.type not in allowed:
+            found = f"the {node.type} field {node.params[1]!r}" if node.op == "field" else f"a {node.type} value"
+            wanted = " or ".join(kind for kind in allowed if kind != "null")
+            if allowed == CONDITION:
+                wanted = "a condition, such as (x == 1), with parentheses around each comparison"
+            raise InvalidArtifact(f"{SYMBOLS.get(op, op)} cannot take {found}; it needs {wanted}")
+
+
+def _reads(op: str, inputs: tuple[Node, ...], params: Params) -> frozenset[Read]:
+    if op == "field":
+        return frozenset([Read(*params)])
+    if op == "trigger_field":
+        return frozenset([Read(None, *params)])
+    if op in ("event_time", "list_length", "list_contains"):
+        return frozenset([Read(params[0], TIME, "time")])  # These belong to the event as a whole.
+    if inputs and inputs[0].type in ("window", "row"):
+        _check_reads_own_events(op, inputs[0].params[0], inputs[1:])
+        return inputs[0].reads
+    reads = frozenset[Read]().union(*(node.reads for node in inputs))
+    if len(topics := {read.topic for read in reads} - {None}) > 1:
+        raise InvalidArtifact(
+            f"mixes fields of {' and '.join(sorted(map(repr, topics)))}, but only one event triggers a vector; "
+            "read the other source through a window"
+        )
+    return reads
+
+
+def _check_reads_own_events(op: str, topic: str, operands: tuple[Node, ...]) -> None:
+    for node in operands:
+        if node.stateful:
+            raise InvalidArtifact(f"{op} reads events' fields, not other aggregates or tables; aggregate first")
+        for read in node.reads:
+            if read.topic != topic:
+                raise InvalidArtifact(
+                    f"{op} over {topic!r} cannot read {read.path!r} of {read.topic!r}; use that source's own fields"
+                )
+            if list_of(read.path):
+                raise InvalidArtifact(f"{op} cannot read the list {list_of(read.path)!r}; use its length()")

@@ -1,0 +1,232 @@
+"""Every operation that an artifact may hold: what it takes and what it gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import AfterValidator, Field, StrictBool, StrictFloat, StrictInt, StrictStr, TypeAdapter
+
+from f3.artifacts.durations import MAX_DURATION_US
+from f3.artifacts.errors import InvalidArtifact
+from f3.artifacts.graph.nodes import Node, NodeType, Params
+from f3.artifacts.graph.schema import FieldPath, Topic, Type, list_of
+
+MAX_EXACT_FLOAT32 = 2**24
+MAX_RANKS = 256
+MAX_CHOICES = 10_000
+MAX_TEXT = 4096
+
+Types = tuple[NodeType, ...]
+NUMBER: Types = ("float", "int", "bool", "null")
+CONDITION: Types = ("bool",)
+TEXT: Types = ("str",)
+TIME: Types = ("time",)
+EXACT: Types = ("str", "int", "bool")
+VALUE: Types = (*NUMBER, "str", "time")
+# An aggregate's inputs start with its window and the condition that picks its events.
+ROWS: tuple[Types, ...] = (("window",), CONDITION)
+
+
+@lru_cache(maxsize=1024)
+def _known_zone(name: str) -> str:
+    """Arrow has the say, since it does the work, and its database need not be Python's."""
+    if name != "UTC":
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        try:
+            if not name or name == "localtime":  # That one differs from machine to machine.
+                raise ValueError
+            pc.hour(pa.scalar(0, pa.timestamp("us", name)))
+        except ValueError:
+            raise ValueError("there is no such time zone; use a name like 'Europe/Paris' or 'UTC'") from None
+    return name
+
+
+def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
+    if any(left >= right for left, right in pairwise(edges)):
+        raise ValueError("each must be greater than the one before")
+    return edges
+
+
+Finite = Annotated[StrictFloat, Field(allow_inf_nan=False)]
+Text = Annotated[StrictStr, Field(max_length=MAX_TEXT)]
+Scalar = StrictBool | Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)] | Finite | Text
+Length = Annotated[StrictInt, Field(ge=0, le=MAX_DURATION_US)]
+Span = Annotated[Length, Field(gt=0)]
+Rank = Annotated[StrictInt, Field(ge=0, lt=MAX_RANKS)]
+Zone = Annotated[Text, AfterValidator(_known_zone)]
+Key = tuple[FieldPath, Literal["str", "int", "bool"]]
+
+
+@dataclass(frozen=True)
+class Operation:
+    takes: tuple[Types, ...]
+    gives: NodeType | Callable[[tuple[Node, ...], Params], NodeType]
+    params: dict[str, Any] = field(default_factory=dict)
+    repeats: bool = False  # The last input may come any number of times.
+    commutes: bool = False
+    method: bool = False  # Written `first.name(other inputs..., params...)`.
+    defaults: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def params_checker(self) -> TypeAdapter[Params]:
+        return TypeAdapter(cast(Any, tuple.__class_getitem__(tuple(self.params.values()))))
+
+    @property
+    def is_aggregate(self) -> bool:
+        return self.takes[:2] == ROWS
+
+
+def common_type(*types: NodeType) -> NodeType:
+    """The type that holds values of all of these."""
+    kinds = set(types) - {"null"}
+    if len(kinds) <= 1:
+        return kinds.pop() if kinds else "null"
+    if kinds <= set(NUMBER):
+        return "float" if "float" in kinds else "int"
+    raise InvalidArtifact(f"cannot mix {' and '.join(sorted(kinds))} values; check the types in fields=")
+
+
+def type_of_scalar(value: object) -> NodeType:
+    return "null" if value is None else cast(Type, type(value).__name__)
+
+
+def _comparison(inputs: tuple[Node, ...], params: Params) -> NodeType:
+    common_type(*(node.type for node in inputs), *map(type_of_scalar, params[0] if params else ()))
+    return "bool"
+
+
+def _constant(_: tuple[Node, ...], params: Params) -> NodeType:
+    declared, value = params
+    if type_of_scalar(value) != ("int" if declared == "time" else declared):
+        raise InvalidArtifact(f"the constant {value!r} is not of type {declared}")
+    return cast(NodeType, declared)
+
+
+def _declared(_: tuple[Node, ...], params: Params) -> NodeType:
+    return cast(NodeType, params[-1])
+
+
+def _outside_lists(inputs: tuple[Node, ...], params: Params) -> NodeType:
+    if list_of(params[0]):
+        raise InvalidArtifact(f"{params[0]!r} lies in a list, and cannot be a key")
+    return _declared(inputs, params)
+
+
+def _membership(_: tuple[Node, ...], params: Params) -> NodeType:
+    common_type(params[2], type_of_scalar(params[3]))
+    return "bool"
+
+
+def _like_last_input(inputs: tuple[Node, ...], _: Params) -> NodeType:
+    return inputs[-1].type
+
+
+def _either_of_last_two(inputs: tuple[Node, ...], _: Params) -> NodeType:
+    return common_type(inputs[-2].type, inputs[-1].type)
+
+
+def _looked_up(gives: NodeType) -> Callable[[tuple[Node, ...], Params], NodeType]:
+    def check(inputs: tuple[Node, ...], params: Params) -> NodeType:
+        keys = params[1]
+        if gives == "window" and params[4] > params[2]:
+            raise InvalidArtifact("the hop is longer than the window; use a shorter hop")
+        if len(inputs) != len(keys) or len(dict(keys)) != len(keys) or any("[]" in path for path, _ in keys):
+            raise InvalidArtifact("name each key field once, and none that lies in a list")
+        for (path, declared), lookup in zip(keys, inputs, strict=True):
+            if lookup.type != declared:
+                raise InvalidArtifact(f"the key {path!r} is {declared} but is looked up by a {lookup.type}")
+            if lookup.stateful:
+                raise InvalidArtifact(f"look up {path!r} by a field of the event, not by an aggregate or table")
+        return gives
+
+    return check
+
+
+OPERATIONS: dict[str, Operation] = {
+    # Values from nowhere else.
+    "const": Operation((), _constant, {"type": Type | Literal["null"], "value": Scalar | None}),
+    "field": Operation((), _declared, {"topic": Topic, "path": FieldPath, "type": Type}),
+    "trigger_field": Operation((), _outside_lists, {"path": FieldPath, "type": Type}),
+    "event_time": Operation((), "time", {"topic": Topic}),
+    "list_length": Operation((), "int", {"topic": Topic, "path": FieldPath, "type": Type}),
+    "list_contains": Operation((), _membership, {"topic": Topic, "path": FieldPath, "type": Type, "value": Scalar}),
+    # Numbers.
+    "add": Operation((NUMBER, NUMBER), "float", commutes=True),
+    "sub": Operation((NUMBER, NUMBER), "float"),
+    "mul": Operation((NUMBER, NUMBER), "float", commutes=True),
+    "div": Operation((NUMBER, NUMBER), "float"),
+    "mod": Operation((NUMBER, NUMBER), "float"),
+    "pow": Operation((NUMBER, NUMBER), "float", method=True),
+    "at_least": Operation((NUMBER, NUMBER), "float", commutes=True, method=True),
+    "at_most": Operation((NUMBER, NUMBER), "float", commutes=True, method=True),
+    "abs": Operation((NUMBER,), "float", method=True),
+    "floor": Operation((NUMBER,), "float", method=True),
+    "sqrt": Operation((NUMBER,), "float", method=True),
+    "exp": Operation((NUMBER,), "float", method=True),
+    "log": Operation((NUMBER,), "float", method=True),
+    "log1p": Operation((NUMBER,), "float", method=True),
+    "as_number": Operation((NUMBER,), "float", method=True),
+    "bucketize": Operation(
+        (NUMBER,),
+        "int",
+        {"edges": Annotated[tuple[Finite, ...], Field(min_length=1, max_length=MAX_CHOICES), AfterValidator(_rising)]},
+        method=True,
+    ),
+    "hash": Operation(
+        (EXACT, EXACT),
+        "int",
+        {"buckets": Annotated[StrictInt, Field(ge=1, le=MAX_EXACT_FLOAT32)]},
+        repeats=True,
+    ),
+    # Conditions.
+    "eq": Operation((VALUE, VALUE), _comparison, commutes=True),
+    "lt": Operation(((*NUMBER, "time"),) * 2, _comparison),
+    "le": Operation(((*NUMBER, "time"),) * 2, _comparison),
+    "and": Operation((CONDITION, CONDITION), "bool", commutes=True),
+    "or": Operation((CONDITION, CONDITION), "bool", commutes=True),
+    "not": Operation((CONDITION,), "bool"),
+    "isin": Operation((VALUE,), _comparison, {"values": Annotated[tuple[Scalar, ...], Field(max_length=MAX_CHOICES)]}),
+    "is_null": Operation((VALUE,), "bool", method=True),
+    "fill_null": Operation((VALUE, VALUE), _either_of_last_two, method=True),
+    "when": Operation((CONDITION, VALUE, VALUE), _either_of_last_two),
+    # Text and time.
+    "startswith": Operation((TEXT,), "bool", {"prefix": Text}, method=True),
+    "endswith": Operation((TEXT,), "bool", {"suffix": Text}, method=True),
+    "contains": Operation((TEXT,), "bool", {"text": Text}, method=True),
+    "hour": Operation((TIME,), "int", {"tz": Zone}, method=True, defaults={"tz": "UTC"}),
+    "weekday": Operation((TIME,), "int", {"tz": Zone}, method=True, defaults={"tz": "UTC"}),
+    "seconds_between": Operation((TIME, TIME), "float"),
+    # State.
+    "window": Operation(
+        (EXACT,),
+        _looked_up("window"),
+        {
+            "topic": Topic,
+            "keys": Annotated[tuple[Key, ...], Field(max_length=8)],
+            "width": Span,
+            "delay": Length,
+            "hop": Length,
+            "closed": Literal["right", "left"],
+        },
+        repeats=True,
+    ),
+    "row": Operation((EXACT,), _looked_up("row"), {"topic": Topic, "keys": tuple[Key]}),
+    "cell": Operation((("row",), VALUE), _like_last_input),
+    "count": Operation(ROWS, "int"),
+    "sum": Operation((*ROWS, NUMBER), "float"),
+    "mean": Operation((*ROWS, NUMBER), "float"),
+    "min": Operation((*ROWS, NUMBER), "float"),
+    "max": Operation((*ROWS, NUMBER), "float"),
+    "var": Operation((*ROWS, NUMBER), "float"),
+    "decayed_sum": Operation((*ROWS, NUMBER), "float", {"half_life": Span}),
+    "seconds_since_last": Operation(ROWS, "float"),
+    "first": Operation((*ROWS, VALUE), _like_last_input),
+    "last": Operation((*ROWS, VALUE), _like_last_input, {"back": Rank}),
+    "distinct": Operation((*ROWS, VALUE), "int"),
+    "quantile": Operation((*ROWS, NUMBER), "float", {"q": Annotated[Finite, Field(ge=0, le=1)]}),
+    "top_k": Operation((*ROWS, NUMBER), _like_last_input, {"rank": Rank}),
+}

@@ -1,0 +1,36 @@
+"""Keeps out of vectors what float32 would silently corrupt."""
+
+import re
+from collections.abc import Iterable
+
+from f3.artifacts.errors import InvalidArtifact
+from f3.artifacts.graph.nodes import Node
+from f3.artifacts.graph.schema import SourceSpec
+
+_ID_NAME = re.compile(r"(?:^|[_.-])(?i:u?u?id)s?(?:\[\])?$|[a-z]I[dD]s?(?:\[\])?$")
+# These give one of their last inputs' values unchanged.
+_PASSES_ON = {"when": 2, "fill_null": 2, "cell": 1, "first": 1, "last": 1, "top_k": 1, "min": 1, "max": 1}
+_WAYS_OUT = "use f3.hash(x, buckets=N), or pass it along exactly with Model(carry=[...])"
+
+
+def check_fits_a_vector(output: Node, sources: Iterable[SourceSpec]) -> None:
+    if output.type in ("window", "row"):
+        raise InvalidArtifact(f"a {output.type} is not a value; take an aggregate or a field of it")
+    if output.type == "str":
+        raise InvalidArtifact(f"its value is text, and a vector holds numbers; compare it, {_WAYS_OUT}")
+    if output.type == "time":
+        raise InvalidArtifact("its value is a time, which float32 would corrupt; use hour(), or subtract times")
+    waiting, seen = [output], {output}
+    while waiting:
+        node = waiting.pop()
+        if node.op == "field" and node.type == "int":
+            topic, path, _ = node.params
+            if _ID_NAME.search(path) or any(s.topic == topic and path in (s.id, s.key) for s in sources):
+                raise InvalidArtifact(
+                    f"{path!r} is a raw id, which float32 would corrupt above 16,777,216; {_WAYS_OUT} "
+                    "(if it is a small code, write x.as_number())"
+                )
+        elif node.op in _PASSES_ON:
+            passed = set(node.inputs[-_PASSES_ON[node.op] :]) - seen
+            waiting += sorted(passed, key=lambda source: source.id)
+            seen |= passed

@@ -1,0 +1,91 @@
+"""What features will cost a worker, estimated from their graphs alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from f3.artifacts.catalogue.artifact import FeatureArtifact
+from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.graph.nodes import Node
+from f3.artifacts.graph.operations import OPERATIONS
+
+# Rounded figures for one core of a current server, for an event that is also a trigger. They rank
+# features and catch absurd ones; benchmarks give the real rate.
+STEP_US = 0.0005
+SLOW_STEP_US = 0.02
+STORE_US = 0.08
+WINDOW_US = 0.03
+TALLY_US = 0.3
+SLOW_STEPS = frozenset(
+    ["pow", "exp", "log", "mod", "isin", "bucketize", "hash", "startswith", "endswith", "contains", "hour", "weekday"]
+)
+LANES = {"count": 1, "sum": 1, "min": 1, "max": 1, "seconds_since_last": 1, "mean": 2, "var": 3, "decayed_sum": 4}
+LANE_US = 0.002
+STORE_BYTES = 30
+FIELD_BYTES = 11
+LANE_BYTES = 1
+TALLY_BYTES = 70
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    cpu_us_per_event: float = 0.0
+    state_bytes_per_event: float = 0.0  # For as long as the event's longest window lasts.
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.cpu_us_per_event + other.cpu_us_per_event, self.state_bytes_per_event + other.state_bytes_per_event
+        )
+
+
+class Bill:
+    """The running cost of a set of features, in which shared work is paid for once."""
+
+    def __init__(self, features: Iterable[FeatureArtifact] = ()) -> None:
+        self.total = Cost()
+        self._paid: set[object] = set()
+        for feature in features:
+            self.add(feature)
+
+    def quote(self, feature: FeatureArtifact) -> Cost:
+        """What the feature would add."""
+        return sum(self._unpaid(feature).values(), Cost())
+
+    def add(self, feature: FeatureArtifact) -> Cost:
+        items = self._unpaid(feature)
+        self._paid.update(items)
+        added = sum(items.values(), Cost())
+        self.total += added
+        return added
+
+    def _unpaid(self, feature: FeatureArtifact) -> dict[object, Cost]:
+        items: dict[object, Cost] = {}
+        waiting = list(feature.graph)
+        while waiting:
+            node = waiting.pop()
+            if node.id not in self._paid and node.id not in items:
+                items |= {item: cost for item, cost in _itemise(node).items() if item not in self._paid}
+                waiting += node.inputs
+        return items
+
+
+def estimate(lineup: Lineup) -> Cost:
+    return Bill(lineup.features.values()).total
+
+
+def _itemise(node: Node) -> dict[object, Cost]:
+    if node.op in ("window", "row"):
+        return {node.id: Cost(WINDOW_US)}
+    if node.op != "cell" and not OPERATIONS[node.op].is_aggregate:
+        return {node.id: Cost(SLOW_STEP_US if node.op in SLOW_STEPS else STEP_US)}
+    window, *operands = node.inputs
+    grouping, operand_ids = window.params[:2], tuple(operand.id for operand in operands)
+    if node.op in LANES:
+        store, lanes = (grouping, window.params[4]), LANES[node.op]
+        fields = {(store, read.path): Cost(0, FIELD_BYTES) for operand in operands for read in operand.reads}
+        shared = {store: Cost(STORE_US, STORE_BYTES), (store, node.op, operand_ids): Cost(0, lanes * LANE_BYTES)}
+        return {node.id: Cost(lanes * LANE_US), **shared, **fields}  # type: ignore[dict-item]
+    series = (grouping, () if node.op == "cell" else operand_ids)
+    items: dict[object, Cost] = {node.id: Cost(SLOW_STEP_US), series: Cost(STORE_US, STORE_BYTES + FIELD_BYTES)}
+    if node.op in ("distinct", "quantile", "top_k"):
+        items[series, window.id] = Cost(TALLY_US, TALLY_BYTES)
+    return items

@@ -1,0 +1,64 @@
+"""A feature whose window reaches into events that are gone is null, never a low number."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from f3.planner.compile.terms import Reach, Term
+from f3.planner.opcodes import NEVER
+
+
+@dataclass(frozen=True, slots=True)
+class Gaps:
+    """The latest event time of a source that is missing altogether, and the same for single fields."""
+
+    trimmed_until_us: int = -NEVER
+    missing_until_us: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Need:
+    """Equal ones are mostly one object, which is quick to hash."""
+
+    topic: str
+    paths: frozenset[str]
+    reach: Reach
+
+    def warm_from_us(self, gaps: Gaps) -> int:
+        """The first trigger time whose window starts after the gaps."""
+        until = max([gaps.trimmed_until_us, *(gaps.missing_until_us.get(path, -NEVER) for path in self.paths)])
+        step = self.reach.hop_us or 1
+        return -NEVER if until == -NEVER else (until // step + 1) * step + self.reach.far_us
+
+
+_shared_need = lru_cache(maxsize=1 << 14)(Need)
+
+
+@lru_cache(maxsize=1 << 17)
+def _need(answer: Term) -> Need | None:
+    store, reach = answer.inputs[0].params
+    if store.kind == "table":  # Its rows outlive trimming.
+        return None
+    operands = [*answer.inputs[1:], *([store.only] if store.only else [])]
+    paths = {leaf.params[1] for operand in operands for leaf in operand.leaves} | {path for path, _ in store.keys}
+    return _shared_need(store.topic, frozenset(paths), reach)
+
+
+def needs_of(columns: Sequence[Term]) -> dict[Need, list[int]]:
+    needs: defaultdict[Need | None, list[int]] = defaultdict(list)
+    for index, column in enumerate(columns):
+        for answer in column.reads:
+            needs[_need(answer)].append(index)
+    return {need: indexes for need, indexes in needs.items() if need}
+
+
+def warm_from(needs: Mapping[Need, list[int]], width: int, gaps: Mapping[str, Gaps]) -> np.ndarray:
+    """For each column, the first trigger time at which it has a value."""
+    times = np.full(width, -NEVER)
+    for need, columns in needs.items():
+        if need.topic in gaps and (time := need.warm_from_us(gaps[need.topic])) > -NEVER:
+            times[columns] = np.maximum(times[columns], time)
+    return times

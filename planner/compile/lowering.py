@@ -1,0 +1,284 @@
+"""Rewrites an artifact's operations in terms of the few that kernels know.
+
+State is read through two kinds of term. A "view" is a store, a reach and the codes to look it up by.
+An "answer" is one figure about a view: a lane of its totals, or a question about its series.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from f3.artifacts.durations import SECOND_US
+from f3.artifacts.graph.checking import make_node
+from f3.artifacts.graph.nodes import Node
+from f3.artifacts.graph.schema import DELETED, KEY_TYPES, TIME, SourceSpec
+from f3.planner.compile.terms import (
+    EVENT_TIME,
+    TRUE,
+    Reach,
+    StoreKey,
+    Term,
+    bits_of,
+    constant,
+    hash_of,
+    leaf,
+    term,
+)
+from f3.planner.compile.texts import constant_test, text_code
+from f3.planner.opcodes import DISTINCT, FIRST, LAST, NEVER, NULL, QUANTILE, TOP_K
+
+# After this many half-lives a value is 1e-77 of what it was, far below the least float32.
+HALF_LIVES_KEPT = 256
+# Arrow computes these on a field before the steps run.
+LEAF_TESTS = ("startswith", "endswith", "contains", "hour", "weekday")
+
+# How a node's value is wanted: NUMBER, CODE, or a leaf test of it with the test's parameters.
+Form = tuple[Any, ...]
+NUMBER: Form = ("number",)
+CODE: Form = ("code",)
+
+
+class Items(NamedTuple):
+    """The list that a model runs over, and the fields that its items have."""
+
+    path: str
+    fields: frozenset[str]
+
+
+@lru_cache(maxsize=1 << 19)
+def lower(node: Node, form: Form = NUMBER, items: Items | None = None) -> Term:
+    if node.op in _PASSING_ON and (form != CODE or node.type in ("str", "int")):
+        return _PASSING_ON[node.op](node, form, items)
+    if form == CODE:
+        return term("to_code", lower(node, NUMBER, items))
+    if node.op in LEAF_TESTS:
+        return lower(node.inputs[0], (node.op, *node.params), items)
+    if rule := _RULES.get(node.op):
+        return rule(node, items)
+    return term(node.op, *[lower(source, NUMBER, items) for source in node.inputs])
+
+
+def own_form(*nodes: Node) -> Form:
+    """The form in which these values can be compared exactly."""
+    types = {node.type for node in nodes} - {"null"}
+    return CODE if types and types <= {"str", "int"} else NUMBER
+
+
+def field_code(path: str, kind: str) -> Term:
+    """A key field of the event at hand."""
+    return lower(make_node("trigger_field", (), (path, kind)), CODE)
+
+
+def shard_of(spec: SourceSpec, paths: Iterable[str | None]) -> Term | None:
+    """What decides an event's shard, if the source has any of these key fields."""
+    codes = [field_code(path, spec.fields[path]) for path in paths if path and spec.fields.get(path) in KEY_TYPES]
+    return hash_of(codes) if codes else None
+
+
+def _constant(node: Node, form: Form, _: Items | None) -> Term:
+    value = node.params[1]
+    if value is None or form == NUMBER:
+        return constant(value)
+    if form == CODE:
+        return term("const", params=(text_code(value) if isinstance(value, str) else int(value),))
+    return constant(constant_test(value, *form))
+
+
+def _field(node: Node, form: Form, items: Items | None) -> Term:
+    path = TIME if node.op == "event_time" else node.params[-2]
+    if node.op == "trigger_field" and items and f"{items.path}[].{path}" in items.fields:
+        path = f"{items.path}[].{path}"
+    return leaf(form[0], path, *form[1:])
+
+
+def _choice(node: Node, form: Form, items: Items | None) -> Term:
+    *conditions, first, second = node.inputs
+    return term(
+        node.op, *[lower(c, NUMBER, items) for c in conditions], *[lower(v, form, items) for v in (first, second)]
+    )
+
+
+def _cell(node: Node, form: Form, items: Items | None) -> Term:
+    row, field = node.inputs
+    view = _view(row, StoreKey(row.params[0], row.params[1], "table"), Reach(NEVER, 0, 0), items)
+    value = term("when", leaf("number", DELETED), constant(None), lower(field, form))
+    return term("answer", view, value, params=(LAST, 0))
+
+
+def _pick(node: Node, form: Form, items: Items | None) -> Term:
+    return _ask_series(node, lower(node.inputs[2], form), (LAST, node.params[0]) if node.params else (FIRST, 0), items)
+
+
+def _top_k(node: Node, form: Form, items: Items | None) -> Term:
+    value, question = node.inputs[2], (TOP_K, node.params[0])
+    if value.type != "int":
+        return _ask_series(node, lower(value), question, items)
+    # As numbers, neighbouring large ids would be counted as one. A tally breaks ties in the order of floats.
+    code = term("reflect", _ask_series(node, term("reflect", lower(value, CODE)), question, items))
+    return code if form == CODE else term("to_number", code)
+
+
+# These give a value from elsewhere unchanged, so the form that is wanted is asked of that.
+_PASSING_ON: dict[str, Callable[[Node, Form, Items | None], Term]] = {
+    "const": _constant,
+    "field": _field,
+    "trigger_field": _field,
+    "event_time": _field,
+    "when": _choice,
+    "fill_null": _choice,
+    "cell": _cell,
+    "first": _pick,
+    "last": _pick,
+    "top_k": _top_k,
+}
+
+
+def _reach(window: Node, at_most_us: int = NEVER) -> Reach:
+    width_us, delay_us, hop_us, closed = window.params[2:]
+    if width_us > at_most_us:
+        width_us, hop_us = at_most_us, 0
+    includes_start = closed == "left" or hop_us > 0
+    return Reach(delay_us + width_us - (not includes_start), delay_us + (closed == "left"), hop_us)
+
+
+def _view(looked_up: Node, store: StoreKey, reach: Reach, items: Items | None) -> Term:
+    return term("view", *[lower(lookup, CODE, items) for lookup in looked_up.inputs], params=(store, reach))
+
+
+def _counted(node: Node) -> Term:
+    """The events that an aggregate does not skip."""
+    condition = lower(node.inputs[1])
+    if len(node.inputs) == 2:
+        return condition
+    value = node.inputs[2]
+    return _both(condition, term("not", term("is_null", lower(value, CODE if value.type == "str" else NUMBER))))
+
+
+def _both(first: Term, second: Term) -> Term:
+    return second if first is TRUE else term("and", first, second)
+
+
+class _Totals:
+    """The lanes of one aggregate's window."""
+
+    def __init__(self, node: Node, items: Items | None, at_most_us: int = NEVER) -> None:
+        window = node.inputs[0]
+        reach = _reach(window, at_most_us)
+        self.view = _view(window, StoreKey(window.params[0], window.params[1], "totals", reach.hop_us), reach, items)
+        self.counted = _counted(node)
+        self.value = lower(node.inputs[2]) if len(node.inputs) == 3 else EVENT_TIME
+
+    def count(self) -> Term:
+        return term("answer", self.view, self.counted, params=("count", 0))
+
+    def parts(self, kind: str, counted: Term, value: Term) -> list[Term]:
+        """A sum comes as its rounded value and the error of that."""
+        return [term("answer", self.view, counted, value, params=(kind, part)) for part in (0, 1)]
+
+    def sum(self) -> Term:
+        return term("add", *self.parts("sum", self.counted, self.value))
+
+    def mean(self) -> Term:
+        return term("div", self.sum(), self.count())
+
+    def var(self) -> Term:
+        sums, squares = (self.parts(kind, self.counted, self.value) for kind in ("sum", "sum_of_squares"))
+        return term("variance", self.count(), *sums, *squares)
+
+    def max(self) -> Term:
+        return term("as_number", term("answer", self.view, self.counted, self.value, params=("max", 0)))
+
+    def min(self) -> Term:
+        return term("sub", constant(0), term("answer", self.view, self.counted, self.value, params=("negated_max", 0)))
+
+    def seconds_since_last(self) -> Term:
+        return _seconds(EVENT_TIME, self.max())
+
+
+def _decayed_sum(node: Node, items: Items | None) -> Term:
+    """Two plain sums of values that grow with time, shrunk back when they are read.
+
+    The weights would overflow, so they start again each epoch. A window spans at most two epochs,
+    and the odd and even ones are summed apart.
+    """
+    (half_life_us,) = node.params
+    epoch_us = 2 * HALF_LIVES_KEPT * half_life_us
+    totals = _Totals(node, items, at_most_us=HALF_LIVES_KEPT * half_life_us)
+
+    def parity_and_weight(time: Term) -> tuple[Term, Term]:
+        even = term("lt", term("mod", time, constant(2 * epoch_us)), constant(epoch_us))
+        return even, term(
+            "exp", term("mul", term("mod", time, constant(epoch_us)), constant(math.log(2) / half_life_us))
+        )
+
+    even, weight = parity_and_weight(EVENT_TIME)
+    grown = term("mul", totals.value, weight)
+    evens, odds = (
+        term("add", *totals.parts("sum", _both(totals.counted, c), grown)) for c in (even, term("not", even))
+    )
+    even, weight = parity_and_weight(term("sub", EVENT_TIME, constant(node.inputs[0].params[3])))
+    earlier = term("mul", term("when", even, odds, evens), constant(2.0 ** (-2 * HALF_LIVES_KEPT)))
+    return term("div", term("add", term("when", even, evens, odds), earlier), weight)
+
+
+def _ask_series(node: Node, value: Term, question: tuple[int, int], items: Items | None) -> Term:
+    window = node.inputs[0]
+    store = StoreKey(window.params[0], window.params[1], "series", 0, value.id, _counted(node))
+    return term("answer", _view(window, store, _reach(window), items), value, params=question)
+
+
+def _seconds(later: Term, earlier: Term) -> Term:
+    return term("div", term("sub", later, earlier), constant(SECOND_US))
+
+
+def _in_own_form(node: Node, items: Items | None) -> Term:
+    return term(node.op, *[lower(source, own_form(*node.inputs), items) for source in node.inputs])
+
+
+def _isin(node: Node, items: Items | None) -> Term:
+    (values,) = node.params
+    form = own_form(*node.inputs)
+    if form == CODE:
+        bits = {text_code(v) if isinstance(v, str) else int(v) for v in values if isinstance(v, str) or _is_int(v)}
+    else:
+        bits = {bits_of(value) for value in values if not isinstance(value, str)}
+    return term("isin", lower(node.inputs[0], form, items), params=(tuple(sorted(bits - {NULL})),))
+
+
+def _is_int(number: float) -> bool:
+    """Whether an `int` field can equal it."""
+    return number == int(number) and -(2**63) <= number < 2**63
+
+
+def _list_contains(node: Node, _: Items | None) -> Term:
+    """One spelling for 1, 1.0 and True, which are one key to `term` but differ in an id."""
+    path, wanted = node.params[1], node.params[3]
+    return leaf(node.op, path, int(wanted) if not isinstance(wanted, str) and _is_int(wanted) else wanted)
+
+
+def _hash(node: Node, items: Items | None) -> Term:
+    return term("bucket", hash_of(lower(source, CODE, items) for source in node.inputs), params=node.params)
+
+
+def _from_totals(node: Node, items: Items | None) -> Term:
+    lowered: Term = getattr(_Totals(node, items), node.op)()
+    return lowered
+
+
+_RULES: dict[str, Callable[[Node, Items | None], Term]] = {
+    **dict.fromkeys(("count", "sum", "mean", "var", "min", "max", "seconds_since_last"), _from_totals),
+    "decayed_sum": _decayed_sum,
+    "distinct": lambda n, items: _ask_series(n, lower(n.inputs[2], own_form(n.inputs[2])), (DISTINCT, 0), items),
+    "quantile": lambda n, items: _ask_series(n, lower(n.inputs[2]), (QUANTILE, bits_of(n.params[0])), items),
+    "eq": _in_own_form,
+    "is_null": _in_own_form,
+    "isin": _isin,
+    "hash": _hash,
+    "bucketize": lambda n, items: term(
+        n.op, lower(n.inputs[0], NUMBER, items), params=(tuple(map(bits_of, n.params[0])),)
+    ),
+    "seconds_between": lambda n, items: _seconds(*[lower(source, NUMBER, items) for source in n.inputs]),
+    "list_length": lambda n, _: leaf(n.op, n.params[1]),
+    "list_contains": _list_contains,
+}

@@ -1,0 +1,128 @@
+"""Which stores a plan needs, and what each keeps of an event."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from f3.artifacts.graph.schema import SourceSpec
+from f3.planner.compile.lowering import field_code, shard_of
+from f3.planner.compile.terms import StoreKey, Term, key_of
+from f3.planner.compile.tiles import Lane, Tile, lane_of, masks, pack, positions
+
+
+@dataclass(frozen=True, slots=True)
+class StorePlan:
+    key: Term
+    # What is kept of each event. The leaves come from its fields; the rest can be computed again from those.
+    leaves: frozenset[Term]
+    columns: list[Term]
+    tiles: list[Tile]
+    positions: dict[Lane, int]  # Of the lanes, in a summary of all the tiles.
+    masks: list[Term]
+    retention_us: int  # How far behind the frontier a trigger can still look.
+    unsettled_us: int  # How far behind it a window can still end.
+    shard: Term | None  # Of an event, if each worker keeps only its own shards' keys.
+    folded_lanes: frozenset[Lane]  # What its buckets hold, if it folds old events into any.
+    basis: "_Basis"
+
+    @property
+    def sharded(self) -> bool:
+        return self.shard is not None
+
+    def covers(self, other: "StorePlan") -> bool:
+        """Whether a store that was kept to this plan has all the history that the other reads."""
+        has_buckets = other.folded_lanes <= self.folded_lanes and (
+            not self.folded_lanes or other.unsettled_us <= self.unsettled_us
+        )
+        has_events = other.retention_us <= self.retention_us and other.leaves <= self.leaves
+        return has_buckets and has_events and (other.sharded or not self.sharded)
+
+
+class _Basis(NamedTuple):
+    """All that a store is planned from."""
+
+    answers: set[Term]
+    asked: set[Term]  # Those that a model reads.
+    grace_us: int
+    shard_key: str | None
+    shard: Term | None
+
+
+def in_order(answers: Iterable[Term]) -> list[Term]:
+    """An order that is the same in every process, whatever order the features came in."""
+    return sorted(answers, key=lambda answer: answer.id)
+
+
+def plan_stores(
+    served: Mapping[str, Set[Term]],
+    standing_by: Set[Term],
+    sources: Mapping[str, SourceSpec],
+    shard_key: str | None,
+    previous: Mapping[StoreKey, StorePlan],
+) -> dict[StoreKey, StorePlan]:
+    """`served` has the answers that models read, by the topic that triggers them.
+
+    Features that no model reads cost no aggregation, but their events are kept, ready for one that will.
+    """
+    asked = set[Term]().union(*served.values())
+    by_store: dict[StoreKey, set[Term]] = {}
+    for view, group in by_view(asked | standing_by).items():
+        by_store.setdefault(view.params[0], set()).update(group)
+    stores = {}
+    for key, answers in sorted(by_store.items(), key=lambda entry: entry[0].id):
+        triggers = [topic for topic, reads in served.items() if not answers.isdisjoint(reads)]
+        grace_us = max(sources[topic].grace_us for topic in (key.topic, *triggers))
+        basis = _Basis(answers, answers & asked, grace_us, shard_key, shard_of(sources[key.topic], [shard_key]))
+        old = previous.get(key)
+        stores[key] = old if old and old.basis == basis else _plan_store(key, basis, old)
+    return stores
+
+
+def by_view(answers: Iterable[Term]) -> dict[Term, list[Term]]:
+    grouped: defaultdict[Term, list[Term]] = defaultdict(list)
+    for answer in answers:
+        grouped[answer.inputs[0]].append(answer)
+    return grouped
+
+
+def _plan_store(key: StoreKey, basis: _Basis, previous: StorePlan | None) -> StorePlan:
+    answers, asked, grace_us, shard_key, shard = basis
+    reaches = {view.params[1] for view in {answer.inputs[0] for answer in answers}}
+    tiles: list[Tile] = []
+    if key.kind == "totals":
+        operands = {operand for answer in answers for operand in answer.inputs[1:]}
+        leaves = frozenset[Term]().union(*(operand.leaves for operand in operands))
+        # A folded bucket cannot be added up again, so it holds every feature's lanes from the start.
+        tiles = pack(_lanes(answers if key.hop_us else asked), previous.tiles if previous else ())
+        words = masks(tiles)
+        columns = [*in_order(leaves), *(value for tile in tiles for value in tile.values()), *words]
+    else:
+        columns, words = [answer.inputs[1] for answer in in_order(answers)], []
+        leaves = frozenset(columns)
+    paths = [path for path, _ in key.keys]
+    sharded = shard_key in paths and all(
+        view.inputs[paths.index(shard_key)] is field_code(*key.keys[paths.index(shard_key)]) for view in by_view(asked)
+    )
+    return StorePlan(
+        key=key_of(field_code(*field) for field in key.keys),
+        leaves=leaves,
+        columns=list(dict.fromkeys(columns)),
+        tiles=tiles,
+        positions=positions(tiles),
+        masks=words,
+        retention_us=grace_us + (0 if key.kind == "table" else max(r.far_us + r.hop_us for r in reaches)),
+        unsettled_us=grace_us + max(reach.near_us for reach in reaches),
+        shard=shard if sharded else None,
+        folded_lanes=frozenset(map(lane_of, answers) if key.hop_us else ()),
+        basis=basis,
+    )
+
+
+def _lanes(answers: Iterable[Term]) -> list[Lane]:
+    """Lanes that the same views read, and then those of the same value, lie together."""
+    views: defaultdict[Lane, list[str]] = defaultdict(list)
+    for view, group in sorted(by_view(answers).items(), key=lambda entry: entry[0].id):
+        for lane in set(map(lane_of, group)):
+            views[lane].append(view.id)
+    return sorted(views, key=lambda lane: (views[lane], lane.value.id if lane.value else "", lane.id))

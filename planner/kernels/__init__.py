@@ -1,1 +1,0 @@
-"""Compiled loops over arrays. Their callers validate and allocate."""

@@ -1,0 +1,1 @@
+"""Runs batches of events through a plan. Imports `state`, `simd` and `compile`."""

@@ -1,0 +1,149 @@
+"""Runs events through a plan. The stream, backfill and shadow runs all use this one engine."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
+from operator import methodcaller
+
+import numpy as np
+
+from f3.planner.batches import Batch, Duty, Ints, Vectors
+from f3.planner.compile.history import Gaps, warm_from
+from f3.planner.compile.plan import Plan
+from f3.planner.compile.terms import StoreKey
+from f3.planner.opcodes import NEVER
+from f3.planner.runtime.inputs import Intake
+from f3.planner.runtime.passes import Chunk, Triggers, spans_of
+from f3.planner.runtime.runner import Runner
+from f3.planner.simd.interpreter import Interpreter
+from f3.planner.state.store import NO_ROWS, Store
+
+# A batch is cut into sections, whose events are taken in together; those into chunks, whose vectors come out
+# together; and those into stretches, whose answers from the stores must stay in the processor's cache.
+SECTION_BYTES = 32 << 20
+MAX_SECTION_EVENTS = 1 << 16
+CHUNK_BYTES = 8 << 20
+COLUMN_CHUNK_BYTES = 64 << 20  # Whoever wants columns pays for each, so they should be long.
+STRETCH_BYTES = 4 << 20
+# Every pass is called for each chunk and stretch. With many passes, those calls cost more than the cache saves.
+CALLS_PER_LIMIT = 32
+MAX_LIMIT_FACTOR = 16
+# So is every store. Each raises the limits by a value for a thousand events: under fixed ones, twice the stores
+# would each be called twice as often.
+BYTES_PER_STORE = 8 << 10
+
+
+class Engine:
+    """For one thread at a time. With `threads`, it shares out the plan's strands."""
+
+    def __init__(self, plan: Plan, column_major: bool = False, threads: int = 1) -> None:
+        self.stores: dict[StoreKey, Store] = {}
+        self._column_major = column_major
+        self._interpreter = Interpreter()
+        self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
+        self._gaps: Mapping[str, Gaps] = {}
+        self.adopt(plan, {key: Store(key, store) for key, store in plan.stores.items()})
+
+    def adopt(self, plan: Plan, filled: Mapping[StoreKey, Store]) -> None:
+        """Switches plans between two events. `filled` has, up to date, the stores that the old one lacks."""
+        self.plan = plan
+        self.stores = {key: filled.get(key) or self.stores[key] for key in plan.stores}
+        self._store_bytes = BYTES_PER_STORE * len(self.stores)
+        for key, store in self.stores.items():
+            store.adopt(plan.stores[key])
+        strands = [list(chain(*alike)) for alike in zip(*(one.strands for one in plan.passes), strict=True)] or [[]]
+        strand_of = {lookup.store: at for at, stages in enumerate(strands) for s in stages for lookup in s.lookups}
+        self._runners = [
+            Runner(at, stages, {key: store for key, store in self.stores.items() if strand_of.get(key, 0) == at})
+            for at, stages in enumerate(strands)
+        ]
+        self.set_gaps(self._gaps)
+
+    def set_gaps(self, gaps: Mapping[str, Gaps]) -> None:
+        self._gaps = gaps
+        self._warm_from = [warm_from(one.needs, one.width, gaps) for one in self.plan.passes]
+
+    def run(self, batch: Batch, duty: Duty | None = None) -> Iterator[Vectors]:
+        """Stores the events and yields their vectors, as it is iterated. With no duty, it does all the work."""
+        batch = {topic: events for topic, events in batch.items() if topic in self.plan.sources and len(events.order)}
+        for section in self._sections(batch):
+            intakes = {topic: Intake(self.plan.intakes[topic], e, self._interpreter) for topic, e in section.items()}
+            yield from self._run_section(intakes, duty)
+
+    def expire(self, frontier_us: int, settled_order: int = NEVER, topic: str | None = None) -> None:
+        """Frees what no trigger within its grace of the frontier can see, of one topic or all.
+
+        Events from the settled order on can still be forgotten afterwards.
+        """
+
+        def expire_own(runner: Runner) -> None:
+            for key, store in runner.stores.items():
+                if topic in (None, key.topic):
+                    store.expire(frontier_us, settled_order)
+
+        self._share(expire_own)
+
+    def forget(self, from_order: int) -> None:
+        """Undoes the events from this order on, so that they can be run again."""
+        for store in self.stores.values():
+            store.forget(from_order)
+
+    def _sections(self, batch: Batch) -> Iterator[Batch]:
+        if not batch:
+            return
+        widest = max(len(self.plan.intakes[topic].row_of) for topic in batch)
+        size = min(MAX_SECTION_EVENTS, max((SECTION_BYTES + self._store_bytes) // (8 * widest + 1), 256))
+        if sum(len(events.order) for events in batch.values()) <= size:
+            yield batch
+            return
+        orders = _merged([events.order for events in batch.values()])
+        for start, end in pairwise([*orders[::size], NEVER]):
+            spans = {topic: np.searchsorted(events.order, [start, end]) for topic, events in batch.items()}
+            yield {topic: batch[topic].between(*span) for topic, span in spans.items() if span[0] < span[1]}
+
+    def _run_section(self, intakes: dict[str, Intake], duty: Duty | None) -> Iterator[Vectors]:
+        plan = self.plan
+        rows = {}
+        for key, kept in plan.stores.items():
+            if key.topic in intakes:
+                rows[key] = intakes[key.topic].rows(kept.key, key.only, kept.shard, duty)
+        passes = {
+            i: Triggers(one, intakes[one.topic], duty) for i, one in enumerate(plan.passes) if one.topic in intakes
+        }
+        sizes = [(triggers.orders, triggers.chunk_bytes()) for triggers in passes.values()]
+        limit = max(self._worth_calls(CHUNK_BYTES, len(passes)), COLUMN_CHUNK_BYTES if self._column_major else 0)
+        for start, end in spans_of(-NEVER, NEVER, sizes, limit):
+            chunks = {}
+            for index, triggers in passes.items():
+                first, last = np.searchsorted(triggers.orders, [start, end])
+                if first < last:
+                    chunks[index] = Chunk(triggers, first, last, self._interpreter, self._column_major)
+            stretch_bytes = self._worth_calls(STRETCH_BYTES, len(chunks))
+            self._share(methodcaller("fill", list(chunks.values()), intakes, rows, (start, end), stretch_bytes))
+            for index, chunk in chunks.items():
+                yield from chunk.vectors(self._warm_from[index])
+
+    def _worth_calls(self, limit: int, passes: int) -> int:
+        return limit * min(1 + passes // CALLS_PER_LIMIT, MAX_LIMIT_FACTOR) + self._store_bytes
+
+    def _share(self, job: Callable[[Runner], None]) -> None:
+        """This thread works from the front of the runners, and the pool from their back."""
+        queued = {runner: self._pool.submit(job, runner) for runner in self._runners[:0:-1]} if self._pool else {}
+        for runner in self._runners:
+            if runner not in queued or queued[runner].cancel():
+                job(runner)
+        for future in queued.values():
+            if not future.cancelled():
+                future.result()
+
+
+def compile_kernels(plan: Plan) -> None:
+    """Loads the kernels for its kinds of store, which the first time means compiling them."""
+    for key, store in {key.kind == "totals": (key, store) for key, store in plan.stores.items()}.values():
+        empty = Store(key, store)
+        empty.advance(NO_ROWS)
+        empty.log.drop_before(0)
+
+
+def _merged(orders: list[Ints]) -> Ints:
+    return orders[0] if len(orders) == 1 else np.sort(np.concatenate(orders), kind="stable")

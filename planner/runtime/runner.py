@@ -1,0 +1,92 @@
+"""Takes one strand of a chunk through its stores and its steps, a stretch at a time."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from itertools import chain
+
+import numpy as np
+
+from f3.planner.batches import Ints
+from f3.planner.compile.stages import Stage, View
+from f3.planner.compile.terms import StoreKey, Term
+from f3.planner.runtime.inputs import Intake
+from f3.planner.runtime.passes import Chunk, Stretch, spans_of
+from f3.planner.simd.arrays import aligned
+from f3.planner.simd.interpreter import Interpreter
+from f3.planner.state.keys import (
+    PROBE_ANSWERS,
+    PROBE_CODE,
+    PROBE_END_VIEW,
+    PROBE_FIRST_VIEW,
+    PROBE_ORDER,
+    PROBE_TIME,
+    PROBE_WIDTH,
+)
+from f3.planner.state.store import NO_PROBES, NO_ROWS, Rows, Store
+
+
+class Runner:
+    """Shares no store and no scratch with another, so each can have a thread."""
+
+    def __init__(self, strand: int, stages: Iterable[Stage], stores: Mapping[StoreKey, Store]) -> None:
+        self.stores, self._strand = stores, strand
+        self._interpreter, self._answers = Interpreter(), aligned((0,))
+        views: dict[StoreKey, list[View]] = {key: [] for key in stores}
+        self._first_view: dict[int, int] = {}
+        for lookup in (lookup for stage in stages for lookup in stage.lookups):
+            self._first_view[id(lookup)] = len(views[lookup.store])
+            views[lookup.store] += lookup.views
+        for key, store in stores.items():
+            store.set_views(views[key])
+
+    def fill(
+        self,
+        chunks: list[Chunk],
+        intakes: dict[str, Intake],
+        rows: dict[StoreKey, Rows],
+        span: tuple[int, int],
+        limit: int,
+    ) -> None:
+        """Stores the rows in a span of orders, and computes its values from about `limit` bytes of answers at once."""
+        for first, last in spans_of(*span, [(c.orders, c.answer_bytes(self._strand)) for c in chunks], limit):
+            size, stretches = 0, list[list[Stretch]]()
+            for chunk in chunks:
+                stretches.append([])
+                for work in chunk.strands[self._strand]:
+                    from_row, to_row = np.searchsorted(work.orders, [first, last]).tolist()
+                    stretches[-1].append(Stretch(work, from_row, to_row, size))
+                    size = stretches[-1][-1].answers_end
+            if size > len(self._answers):
+                self._answers = aligned((max(size, min(2 * size, limit // 8)),))
+            probes = self._probes(chain(*stretches))
+            own = {topic: np.searchsorted(intake.orders, [first, last]).tolist() for topic, intake in intakes.items()}
+            for key, store in self.stores.items():
+                if key in rows or key in probes:
+                    arrived = rows[key].between(*own[key.topic]) if key in rows else NO_ROWS
+                    store.advance(arrived, probes.get(key, NO_PROBES), self._answers)
+            for chunk, answered in zip(chunks, stretches, strict=True):
+                chunk.compute(answered, self._answers, self._interpreter)
+
+    def _probes(self, stretches: Iterable[Stretch]) -> dict[StoreKey, Ints]:
+        """Each store's, in order."""
+        by_store: dict[StoreKey, list[Ints]] = {}
+        for stretch in stretches:
+            probes_of = cache(partial(_probes_of, stretch))  # Most stores on one key are probed alike.
+            for lookup in stretch.work.stage.lookups:
+                probes = probes_of(lookup.key, self._first_view[id(lookup)], len(lookup.views))
+                by_store.setdefault(lookup.store, []).append(probes)
+        for key, parts in by_store.items():
+            if len(parts) > 1:
+                joined = np.concatenate(parts)
+                by_store[key] = [joined[np.argsort(joined[:, PROBE_ORDER], kind="stable")]]
+        return {key: parts[0] for key, parts in by_store.items()}
+
+
+def _probes_of(stretch: Stretch, key: Term, first_view: int, views: int) -> Ints:
+    work, own = stretch.work, slice(stretch.start, stretch.end)
+    answers = np.arange(stretch.answers_at, stretch.answers_end, work.stage.answers_width)
+    probes = np.empty((len(answers), PROBE_WIDTH), np.int64)
+    probes[:, PROBE_CODE], probes[:, PROBE_TIME] = work[key][own], work.times[own]
+    probes[:, PROBE_ORDER], probes[:, PROBE_ANSWERS] = work.orders[own], answers
+    probes[:, PROBE_FIRST_VIEW], probes[:, PROBE_END_VIEW] = first_view, first_view + views
+    return probes

@@ -1,0 +1,91 @@
+"""Turns Arrow columns into the 64-bit values that steps work on."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from f3.planner.batches import Ints
+from f3.planner.compile.terms import Term
+from f3.planner.compile.texts import tested
+from f3.planner.opcodes import NULL
+from f3.planner.simd.hashing import hash_texts
+
+_NO_BYTES = np.frombuffer(b"", np.uint8)
+
+
+def column_of(table: pa.Table, path: str) -> pa.Array:
+    column = table.column(path)
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def fill_leaf(leaf: Term, table: pa.Table, out: Ints) -> None:
+    """One value for each event or, if the leaf lies in a list, for each item."""
+    kind, path, *arguments = leaf.params
+    values = column_of(table, path)
+    if leaf.per_item:
+        values = values.flatten()
+    if kind == "code":
+        fill_codes(values, out)
+    elif kind == "number":
+        _fill_numbers(values, out)
+    elif kind == "list_length":
+        _fill_numbers(values.value_lengths(), out)
+    elif kind == "list_contains":
+        _fill_numbers(_contains(values, *arguments), out)
+    else:
+        _fill_numbers(tested(values, kind, *arguments), out)
+
+
+def fill_codes(values: pa.Array, out: Ints) -> None:
+    if not len(values):
+        return
+    if pa.types.is_string(values.type):
+        hash_texts(*text_buffers(values), out)
+    else:
+        out[:] = _raw(values, np.int64)
+    _mark_nulls(values, out)
+
+
+def text_buffers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and the bytes of an array of text."""
+    _, offsets, text = values.buffers()
+    octets = np.frombuffer(text, np.uint8) if text else _NO_BYTES
+    return _read_only(np.frombuffer(offsets, np.int32)[values.offset :]), _read_only(octets)
+
+
+def _fill_numbers(values: pa.Array, out: Ints) -> None:
+    if not len(values):
+        return
+    if values.type.bit_width < 64:
+        values = values.cast(pa.int64())
+    with np.errstate(invalid="ignore"):  # A null's bits may be anything.
+        np.add(
+            _raw(values, np.float64 if pa.types.is_floating(values.type) else np.int64), 0.0, out=out.view(np.float64)
+        )
+    _mark_nulls(values, out)
+
+
+def _contains(lists: pa.Array, wanted: Any) -> pa.Array:
+    items = lists.flatten()
+    if pa.types.is_boolean(items.type) or isinstance(wanted, float) or pa.types.is_floating(items.type):
+        items, wanted = items.cast(pa.float64(), safe=False), float(wanted)
+    found = np.zeros(len(lists), np.int64)
+    found[pc.list_parent_indices(lists).filter(pc.equal(items, wanted)).to_numpy()] = 1
+    return pa.array(found)
+
+
+def _raw(values: pa.Array, dtype: Any) -> np.ndarray:
+    return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * 8)
+
+
+def _mark_nulls(values: pa.Array, out: Ints) -> None:
+    if values.null_count:
+        out[values.is_null().to_numpy(zero_copy_only=False)] = NULL
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """Arrow's buffers come both ways, and numba would compile a kernel for each."""
+    array.flags.writeable = False
+    return array

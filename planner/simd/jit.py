@@ -1,0 +1,67 @@
+"""How kernels are compiled, and where the machine code is kept."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from f3.planner.opcodes import Op
+
+F = TypeVar("F", bound=Callable[..., Any])
+# Kernels allocate nothing, so arrays need no reference counts; those cost more than most kernels' work.
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Gives a narrow field or a literal the one integer type, so that numba compiles what it is passed to only once.
+wide = cast(Callable[[Any], int], np.int64)
+
+
+# One of these is in this file, and in every other that defines a kernel or an intrinsic.
+_KERNEL_MARKS = (b"simd.jit import", b"from numba")
+
+
+def _cache_folder() -> Path:
+    """Named after all the kernels' source: numba notices a change in a kernel's own file, but not in one it calls."""
+    kernels = Path(__file__).resolve().parent
+    root = Path(__file__).parents[2]
+    sources = (file for folder in (root / "planner", root / "processor") for file in sorted(folder.rglob("*.py")))
+    texts = [text for text in map(Path.read_bytes, sources) if any(mark in text for mark in _KERNEL_MARKS)]
+    content = (
+        b"".join([*texts, (root / "planner" / "opcodes.py").read_bytes()])
+        + repr((list(Op), numba.config.BOUNDSCHECK)).encode()
+    )
+    name = f"kernels-{blake2b(content, digest_size=8).hexdigest()}-{sys.implementation.cache_tag}"
+    if numba.config.CACHE_DIR:
+        return Path(numba.config.CACHE_DIR, name)
+    if os.access(kernels, os.W_OK):
+        return kernels / "__pycache__" / name
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return (
+        home / "f3" / name if os.access(home if home.exists() else home.parent, os.W_OK) else Path(tempfile.mkdtemp())
+    )
+
+
+_CACHE = _cache_folder()
+
+
+def kernel(function: F) -> F:
+    """A loop that Python calls. It is compiled once per install."""
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
+    try:
+        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+    finally:
+        numba.config.CACHE_DIR = users_folder
+
+
+def routine(function: F) -> F:
+    """A rarely taken part of a kernel."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inline(function: F) -> F:
+    """A part of a kernel that is too hot to call."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))

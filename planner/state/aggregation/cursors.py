@@ -1,0 +1,194 @@
+"""Slides a busy key's windows in constant time.
+
+A cursor splits its window in two. The front is the rest of the leaf where the window starts, and is added up
+from its end as often as needed. The back is one running total of all that follows. When the start passes
+the front, the cursor is opened again from the summaries, in logarithmic time.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from f3.planner.opcodes import NEVER, ROW_TIME, TILE_LANES, TILE_SIZE
+from f3.planner.simd.intrinsics import cell, prefetch
+from f3.planner.simd.jit import inline, wide
+from f3.planner.state.aggregation.lanes import merged, nothing, of_row, read, settled, unpack, with_rows, write
+from f3.planner.state.aggregation.summaries import summarise
+from f3.planner.state.btree import LEAF_ROWS, NONE, Forest, rows_until, seek
+from f3.planner.state.keys import bounds
+
+U = np.uint64  # An unsigned index spares numba's test for a negative one.
+CURSOR = np.dtype(
+    [
+        ("start", np.int64),  # NEVER while it is closed.
+        ("end", np.int64),
+        ("back_from", np.int64),  # The time of the back's oldest row.
+        ("front_leaf", np.int32),
+        ("front_start", np.int32),
+        ("front_end", np.int32),
+        ("back_leaf", np.int32),
+        ("back_end", np.int32),
+        ("slid", np.int32),
+    ]
+)
+# A key's consecutive probes, between which rows were only appended.
+RUN = np.dtype(
+    [
+        ("time", np.int64),
+        ("answers", np.int64),
+        ("tail", np.int32),  # The key's last leaf when the probe came...
+        ("tail_size", np.int32),  # ...and its size then.
+        ("front_start", np.int32),  # For the view at hand: where its front starts...
+        ("entered", np.int32),  # ...and how many rows have joined the back.
+    ]
+)
+MAX_RUN = 64
+MAX_ENTERED = 2 * MAX_RUN  # Beyond this it is quicker to open the cursor again.
+MAX_SLID = 1024  # Bounds the rounding in a back's error.
+FRONTS_SIZE = (LEAF_ROWS + 1) * TILE_SIZE
+
+
+class Summing(NamedTuple):
+    tiles: Any
+    buckets: Any
+    items: Any  # The tiles of each view.
+    # A cache of busy keys' cursors. A key's code picks its entry, and takes it from any other key.
+    owners: Any
+    cursors: Any
+    backs: Any
+    # Scratch.
+    run: Any
+    entered: Any
+    fronts: Any
+    covering: Any
+
+
+@inline
+def answer_run(
+    forest: Forest, summing: Summing, key: Any, view: Any, cursor: Any, back: int, count: int, answers: Any
+) -> None:
+    """`back` is where the entry's backs start."""
+    start = 0
+    while start < count:
+        end = _slide(forest, summing, view, cursor, start, count)
+        if end == start:
+            _open(forest, summing, key, view, cursor, back, summing.run[U(start)])
+            end = _slide(forest, summing, view, cursor, start, count)
+        for item in range(view.first_item, view.end_item):
+            at = view.offset + (item - view.first_item) * TILE_SIZE
+            _add_up(forest, summing, cursor, item, back + item * TILE_SIZE, start, end, answers, at)
+        if end < count:
+            cursor.start = NEVER
+        start = end
+
+
+@inline
+def _slide(forest: Forest, summing: Summing, view: Any, cursor: Any, start: int, count: int) -> int:
+    """Moves the cursor through the run's probes for as long as it can, and returns the first that it cannot."""
+    nodes, rows, width = forest.nodes, forest.rows, forest.rows.shape[1]
+    first, last, back_from = cursor.start, cursor.end, cursor.back_from
+    if first == NEVER or cursor.slid > MAX_SLID:
+        return start
+    front, front_start, front_end = wide(nodes[U(cursor.front_leaf)].child), wide(cursor.front_start), cursor.front_end
+    back_leaf, back_end, entered = wide(cursor.back_leaf), wide(cursor.back_end), 0
+    for index in range(start, count):
+        probe = summing.run[U(index)]
+        was_first, was_last = first, last
+        first, last = bounds(view, probe.time)
+        if first < was_first or last < was_last:
+            return index
+        while back_leaf != probe.tail or back_end < probe.tail_size:
+            leaf = nodes[U(back_leaf)]
+            if back_end == leaf.size:
+                back_leaf, back_end = wide(leaf.next), 0
+                continue
+            time = cell(rows, (leaf.child + back_end) * width + ROW_TIME)
+            if time > last:
+                break
+            if entered == MAX_ENTERED:
+                return index
+            summing.entered[U(entered)], back_from = leaf.child + back_end, min(back_from, time)
+            entered, back_end = entered + 1, back_end + 1
+        if first > back_from:
+            return index
+        while front_start < front_end and cell(rows, (front + front_start) * width + ROW_TIME) < first:
+            front_start += 1
+        probe.front_start, probe.entered = front_start, entered
+    cursor.start, cursor.end, cursor.back_from, cursor.front_start = first, last, back_from, front_start
+    cursor.back_leaf, cursor.back_end, cursor.slid = back_leaf, back_end, cursor.slid + entered
+    return count
+
+
+@inline
+def _add_up(
+    forest: Forest, summing: Summing, cursor: Any, item: int, back: int, start: int, end: int, answers: Any, offset: int
+) -> None:
+    rows, buckets, tile = forest.rows, summing.buckets, unpack(summing.tiles, summing.items[U(item)])
+    front, totals = forest.nodes[U(cursor.front_leaf)].child, nothing()
+    write(summing.fronts, cursor.front_end * TILE_SIZE, totals)
+    for index in range(cursor.front_end - 1, summing.run[U(start)].front_start - 1, -1):
+        totals = merged(totals, of_row(rows, front + index, tile, buckets))
+        write(summing.fronts, index * TILE_SIZE, totals)
+    totals, entered = read(summing.backs, back), 0
+    for index in range(start, end):
+        probe = summing.run[U(index)]
+        while entered < probe.entered:
+            totals = merged(totals, of_row(rows, summing.entered[U(entered)], tile, buckets))
+            entered += 1
+        write(answers, probe.answers + offset, merged(read(summing.fronts, probe.front_start * TILE_SIZE), totals))
+    write(summing.backs, back, settled(totals))
+
+
+@inline
+def _open(forest: Forest, summing: Summing, key: Any, view: Any, cursor: Any, back: int, probe: Any) -> None:
+    """Walks back from the window's end, through the largest nodes that lie inside it."""
+    nodes, rows = forest.nodes, forest.rows
+    first, last = bounds(view, probe.time)
+    at, size = wide(probe.tail), wide(probe.tail_size)
+    if cell(rows, (nodes[U(at)].child + size - 1) * rows.shape[1] + ROW_TIME) > last:
+        at = seek(nodes, key, last)  # Then so are all the rows that came after the probe.
+        size = rows_until(rows, nodes[U(at)], last)
+    leaf = nodes[U(at)]
+    cursor.start, cursor.end, cursor.back_from, cursor.slid = first, last, NEVER, 0
+    cursor.front_leaf = cursor.back_leaf = at
+    cursor.back_end, cursor.front_start, cursor.front_end = size, 0, 0
+    covered = partial = 0
+    if leaf.first < first or leaf.prev == NONE:
+        cursor.front_end = size
+    elif size < leaf.size:
+        partial, cursor.back_from = size, leaf.first
+        covered = _cover(forest, summing, cursor, wide(leaf.prev), first)
+    else:
+        covered = _cover(forest, summing, cursor, at, first)
+    for item in range(view.first_item, view.end_item):
+        tile = summing.items[U(item)]
+        totals = with_rows(
+            nothing(), rows, wide(leaf.child), leaf.child + partial, unpack(summing.tiles, tile), summing.buckets
+        )
+        for index in range(covered):
+            totals = merged(totals, read(forest.summaries, summing.covering[U(index)] + tile * TILE_SIZE))
+        write(summing.backs, back + item * TILE_SIZE, totals)
+
+
+@inline
+def _cover(forest: Forest, summing: Summing, cursor: Any, at: int, first: int) -> int:
+    """Lists the summaries from node `at` back to the window's start. The leaf where that lies becomes the front."""
+    nodes, covered = forest.nodes, 0
+    while at != NONE and nodes[U(at)].last >= first:
+        node = nodes[U(at)]
+        if node.first < first:
+            if node.capacity:
+                cursor.front_leaf, cursor.front_end = at, node.size
+                break
+            at = wide(node.child)
+        elif node.parent != NONE and nodes[U(node.parent)].child == at and nodes[U(node.parent)].first >= first:
+            at = wide(node.parent)
+        else:
+            if not node.fresh:
+                summarise(nodes, forest.rows, forest.summaries, forest.ledger, summing.tiles, summing.buckets, at)
+            summing.covering[U(covered)] = start = node.summary * forest.summaries.shape[1]
+            for part in range(0, TILE_SIZE, TILE_LANES):
+                prefetch(forest.summaries, start + part)
+            covered += 1
+            cursor.back_from, at = node.first, wide(node.prev)
+    return covered

@@ -1,0 +1,75 @@
+"""An open-addressed table of the event ids that have been seen, each with its time."""
+
+from typing import Any
+
+import numpy as np
+
+from f3.planner.opcodes import NULL
+from f3.planner.simd.hashing import mix
+from f3.planner.simd.intrinsics import prefetch
+from f3.planner.simd.jit import inline, kernel, wide
+from f3.planner.state.keys import LOOKAHEAD
+
+MARK, TIME = range(2)
+EMPTY = 0  # So that a new table needs no filling.
+# An id is marked together with its era, so that one that is reused for ever makes no long chain.
+GRACES_PER_ERA = 64
+
+
+@inline
+def _home(table: Any, mark: int) -> Any:
+    """Rises with the mark, so that copying one table into another writes it in order."""
+    return wide(((np.uint64(mark) >> np.uint64(32)) * np.uint64(len(table))) >> np.uint64(32))
+
+
+@inline
+def _mark(code: int, era: int) -> Any:
+    return mix(era, code) | 1
+
+
+@inline
+def _search(table: Any, mark: int, time: int, grace: int) -> Any:
+    """The slot of an entry within the grace of the time, or else the empty one where it would go."""
+    slot = _home(table, mark)
+    while table[slot, MARK] != EMPTY and (table[slot, MARK] != mark or abs(table[slot, TIME] - time) > grace):
+        slot = slot + 1 if slot + 1 < len(table) else 0
+    return slot
+
+
+@kernel
+def note_ids(table: Any, codes: Any, times: Any, grace: int, marks: Any, slots: Any) -> None:
+    """Sets each row's slot: where it was noted, -1 for a duplicate, or -2 if it has no id."""
+    length = GRACES_PER_ERA * (grace + 1)
+    era_start = era = 0
+    for row in range(len(codes)):
+        if not era_start <= times[row] < era_start + length:
+            era = times[row] // length
+            era_start = era * length
+        marks[row], slots[row] = _mark(codes[row], era), era
+    for row in range(len(codes)):
+        prefetch(table, 2 * _home(table, marks[min(row + LOOKAHEAD, len(codes) - 1)]))
+        time, era = times[row], slots[row]
+        slot = _search(table, marks[row], time, grace)
+        neighbour = era - 1 if time - grace < era * length else era + (time + grace >= (era + 1) * length)
+        if codes[row] == NULL:
+            slots[row] = -2
+        elif table[slot, MARK] != EMPTY or (
+            neighbour != era and table[_search(table, _mark(codes[row], neighbour), time, grace), MARK] != EMPTY
+        ):
+            slots[row] = -1
+        else:
+            table[slot, MARK], table[slot, TIME], slots[row] = marks[row], time, slot
+
+
+@kernel
+def copy_entries(entries: Any, since: int, table: Any) -> int:
+    """Adds the entries from a time on, and returns how many those are. With an empty table it only counts."""
+    count = 0
+    for index in range(len(entries)):
+        mark, time = entries[index, MARK], entries[index, TIME]
+        if mark != EMPTY and time >= since:
+            count += 1
+            if len(table):
+                slot = _search(table, mark, time, -1)
+                table[slot, MARK], table[slot, TIME] = mark, time
+    return count

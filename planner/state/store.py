@@ -1,0 +1,199 @@
+"""One log of events by key, with the plan's views of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from f3.planner.batches import Ints
+from f3.planner.compile.program import compile_program
+from f3.planner.compile.stages import View
+from f3.planner.compile.store_plans import StorePlan, in_order
+from f3.planner.compile.terms import StoreKey, Term
+from f3.planner.compile.tiles import describe
+from f3.planner.opcodes import NEVER, NULL, ROW_ORDER, ROW_TIME, SUM_ERRORS, SUMS, TILE_SIZE, Op
+from f3.planner.simd.arrays import aligned, zeroed
+from f3.planner.simd.interpreter import Interpreter
+from f3.planner.state.aggregation.series import advance_series
+from f3.planner.state.aggregation.totals import advance_totals
+from f3.planner.state.btree import NONE
+from f3.planner.state.folding import folded
+from f3.planner.state.keys import PROBE_WIDTH, chain
+from f3.planner.state.log import Log
+from f3.planner.state.views import Views
+
+SWEEPS_PER_RETENTION = 16
+LEAST_ROWS_BETWEEN_FOLDS = 20_000
+NO_PROBES = np.empty((0, PROBE_WIDTH), np.int64)
+NO_ANSWERS = np.empty(0, np.float64)
+_NO_INTS = np.empty(0, np.int64)
+
+
+class Rows(NamedTuple):
+    """Events to store. Their values are the columns of `frame` from `first` on."""
+
+    codes: Ints
+    times: Ints
+    orders: Ints
+    frame: Ints
+    first: int
+    row_of: Mapping[Term, int]
+
+    def between(self, start: int, end: int) -> "Rows":
+        own = slice(start, end)
+        return Rows(self.codes[own], self.times[own], self.orders[own], self.frame, self.first + start, self.row_of)
+
+
+NO_ROWS = Rows(_NO_INTS, _NO_INTS, _NO_INTS, np.empty((0, 0), np.int64), 0, {})
+
+
+class Store:
+    def __init__(self, key: StoreKey, plan: StorePlan) -> None:
+        self.key, self.plan = key, plan
+        self.column_of = {term: ROW_ORDER + 1 + index for index, term in enumerate(plan.columns)}
+        self.log = Log(_row_width(len(plan.columns)))
+        self.buckets = aligned((0, len(plan.tiles) * TILE_SIZE))
+        self._swept_at_us, self._rows_after_sweep = -NEVER, 0
+        self._views = Views([], {})
+        self._sources: tuple[Mapping[Term, int], Ints] | None = None
+        self._tiles = describe(plan.tiles, plan.masks, self.column_of)
+        self.set_views([])
+
+    def adopt(self, plan: StorePlan) -> None:
+        """Switches to a plan that its own covers, computing any new column from the leaves that it kept."""
+        if plan is self.plan:
+            return
+        old, self.plan = self.plan, plan
+        wanted = set(plan.columns)
+        kept = {term: column for term, column in self.column_of.items() if term in wanted}
+        taken = set(kept.values())
+        free = (column for column in count(ROW_ORDER + 1) if column not in taken)
+        added = {term: next(free) for term in plan.columns if term not in kept}
+        if max(added.values(), default=0) >= self.log.forest.rows.shape[1]:
+            self.log.widen(_row_width(max(added.values()) - ROW_ORDER))
+        self.column_of, self._sources = kept | added, None
+        self.compute_columns(list(added))
+        self._tiles = describe(plan.tiles, plan.masks, self.column_of)
+        if plan.tiles != old.tiles:
+            self.take_buckets(
+                self.buckets, {lane.id: at for lane, at in old.positions.items()} if len(self.buckets) else {}
+            )
+            self.log.reset_caches(len(plan.tiles) * TILE_SIZE, 0)
+
+    def compute_columns(self, terms: Sequence[Term]) -> None:
+        given = {term: (Op.load_cell, self.column_of[term]) for term in self.plan.leaves}
+        program = compile_program(given, [(term, (Op.store_cell, self.column_of[term])) for term in terms])
+        Interpreter().run(program, len(self.log.used_rows), cells=self.log.used_rows)
+
+    def take_buckets(self, buckets: np.ndarray, position_of: Mapping[str, int]) -> None:
+        """Rearranges buckets whose lanes, named by id, lay elsewhere."""
+        self.buckets = zeroed((len(buckets), len(self.plan.tiles) * TILE_SIZE), np.float64)
+        for lane, position in self.plan.positions.items() if len(buckets) else ():
+            for part in (0, SUM_ERRORS - SUMS) if lane.kind.startswith("sum") else (0,):
+                self.buckets[:, position + part] = buckets[:, position_of[lane.id] + part]
+
+    def set_views(self, views: Sequence[View]) -> None:
+        old, self._views = self._views, Views(views, self.column_of)
+        summary_width = len(self.plan.tiles) * TILE_SIZE
+        if self._views.tallied != old.tallied or summary_width != self.log.forest.summaries.shape[1]:
+            self.log.reset_caches(summary_width, len(self._views.tallied))
+
+    def advance(self, rows: Rows, probes: Ints = NO_PROBES, answers: np.ndarray = NO_ANSWERS) -> None:
+        """Stores the rows and answers the probes, each as of its own order."""
+        log, views, total = self.log, self._views.described, len(rows.codes) + len(probes)
+        log.expect(int(np.count_nonzero(rows.codes != NULL)))
+        links, visits = np.empty((2, total + 1), np.int32)
+        keys, ledger, blanks = log.forest.keys, log.forest.ledger, self._views.blanks
+        visits = visits[: chain(keys, ledger, rows.codes, probes, views, blanks, answers, links, visits)]
+        if self._sources is None or self._sources[0] is not rows.row_of:
+            sources = np.full(max(self.column_of.values(), default=ROW_ORDER) + 1, NONE)
+            for term, column in self.column_of.items():
+                sources[column] = rows.row_of.get(term, NONE)
+            self._sources = rows.row_of, sources
+        incoming = rows.times, rows.orders, rows.frame, rows.first, self._sources[1], links
+        visit = 0
+        while True:
+            if self.key.kind == "totals":
+                summing = self._views.summing(self._tiles, self.buckets, log)
+                visit = advance_totals(log.forest, summing, incoming, probes, views, answers, visits, visit)
+            else:
+                asking, bits = self._views.asking(log.tallies, log.twigs), answers.view(np.int64)
+                visit = advance_series(log.forest, asking, incoming, probes, views, bits, visits, visit)
+            if visit == len(visits):
+                return
+            log.grow()
+
+    def pieces(
+        self, terms: Sequence[Term], before_order: int, codes: Ints | None = None
+    ) -> Iterator[tuple[Ints, Ints]]:
+        """Rows for `put_back`: their keys, and a matrix of their times, orders and these terms."""
+        return self.log.pieces(self.log.codes() if codes is None else codes, before_order, self._columns(terms))
+
+    def put_back(self, terms: Sequence[Term], codes: Ints, matrix: Ints) -> None:
+        self.log.put_back(codes, matrix, self._columns(terms))
+
+    def _columns(self, terms: Sequence[Term]) -> list[int]:
+        return [ROW_TIME, ROW_ORDER, *(self.column_of[term] for term in terms)]
+
+    def forget(self, from_order: int) -> None:
+        """Takes out the events from an order on."""
+        codes = self.log.codes_since(from_order)
+        older = list(self.pieces(self.plan.columns, from_order, codes))
+        self.log.drop_before(NEVER, codes=codes)
+        self._views.close_cursors()
+        while older:
+            self.put_back(self.plan.columns, *older.pop())
+
+    def expire(self, frontier_us: int, settled_order: int) -> None:
+        if not self._is_worth_sweeping(frontier_us - self._swept_at_us):
+            return
+        before_us = frontier_us - self.plan.retention_us
+        if self.key.kind == "table":
+            self.log.drop_before(before_us, keeps_latest=True, codes=self._settled_codes(before_us, settled_order))
+        else:
+            self.log.drop_before(before_us)
+        if self.key.hop_us:
+            hop_start_us = (frontier_us - self.plan.unsettled_us) // self.key.hop_us * self.key.hop_us
+            self.log, self.buckets = folded(
+                self.log, self.buckets, self._tiles, self.key.hop_us, hop_start_us, settled_order
+            )
+        self._views.close_cursors()
+        self._swept_at_us, self._rows_after_sweep = frontier_us, self.log.live_rows
+
+    def _settled_codes(self, before_us: int, settled_order: int) -> Ints | None:
+        """The keys whose old rows are final; None for all. A row that might yet be forgotten replaces no other."""
+        if settled_order == NEVER:
+            return None
+        unsettled = [
+            codes[(matrix[ROW_TIME] < before_us) & (matrix[ROW_ORDER] >= settled_order)]
+            for codes, matrix in self.pieces([], NEVER, self.log.codes_since(settled_order))
+        ]
+        if not any(map(len, unsettled)):
+            return None
+        return np.setdiff1d(self.log.codes(), np.unique(np.concatenate(unsettled)), assume_unique=True)
+
+    def _is_worth_sweeping(self, elapsed_us: int) -> bool:
+        """A sweep visits every key, and a fold every row, so enough must have happened to pay for it."""
+        added, retention_us = self.log.live_rows - self._rows_after_sweep, self.plan.retention_us
+        if self.key.kind == "table":
+            return added > self._rows_after_sweep // 2
+        if self.key.hop_us:
+            return elapsed_us >= retention_us or added > max(self._rows_after_sweep // 2, LEAST_ROWS_BETWEEN_FOLDS)
+        is_due = (
+            elapsed_us * SWEEPS_PER_RETENTION >= retention_us and added * SWEEPS_PER_RETENTION >= self.log.live_keys
+        )
+        return is_due or elapsed_us >= retention_us
+
+    @property
+    def leaves(self) -> list[Term]:
+        return in_order(self.plan.leaves)
+
+    @property
+    def nbytes(self) -> int:
+        return self.log.nbytes + self.buckets.nbytes + self._views.nbytes
+
+
+def _row_width(columns: int) -> int:
+    """Wide rows have spare columns, since making them wider later copies every one."""
+    return ROW_ORDER + 1 + columns + (columns // 8 if columns > 16 else 0)

@@ -1,0 +1,87 @@
+"""A store's views as kernels take them, with the scratch and the cursors that they need."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from f3.planner.compile.stages import View
+from f3.planner.compile.terms import Reach, Term
+from f3.planner.opcodes import DISTINCT, MAXIMA, NULL, QUANTILE, TILE_SIZE, TOP_K
+from f3.planner.simd.arrays import aligned
+from f3.planner.state.aggregation.cursors import CURSOR, FRONTS_SIZE, MAX_ENTERED, MAX_RUN, RUN, Summing
+from f3.planner.state.aggregation.series import QUESTION
+from f3.planner.state.aggregation.value_counts import MAX_WAITING, UNSEEN, WAITING, Asking
+from f3.planner.state.btree import FANOUT, MAX_DEPTH, NONE
+from f3.planner.state.keys import VIEW
+from f3.planner.state.log import Log
+
+CURSOR_BYTES = 16 << 20
+# With many lanes that would hold few keys, so up to this many entries may take a share of their log's size instead.
+WIDE_ENTRIES, CURSOR_SHARE = 4096, 0.5
+ENTRIES_PER_BUSY_KEY = 3  # At least. Keys that share an entry take it from each other.
+_BLANK_TILE = [0.0] * MAXIMA + [-np.inf] * (TILE_SIZE - MAXIMA)
+
+
+class Views:
+    """Probes refer to them by index."""
+
+    def __init__(self, views: Sequence[View], column_of: Mapping[Term, int]) -> None:
+        self.tallied: list[Reach] = []
+        described, tiles, questions, blanks = [], list[int](), list[Any](), list[float]()
+        for before, view in zip([None, *views], views, strict=False):
+            items: list[Any] = tiles if view.tiles else questions
+            first = len(items)
+            items += view.tiles or [(q.kind, column_of[q.value], q.argument, q.width) for q in view.questions]
+            tally = NONE
+            if any(question.kind in (DISTINCT, QUANTILE, TOP_K) for question in view.questions):
+                tally = len(self.tallied)
+                self.tallied.append(view.reach)
+            extends = before is not None and (before.tiles, before.reach[1:]) == (view.tiles, view.reach[1:])
+            described.append((*view.reach, view.offset, view.width, first, len(items), tally, extends, len(blanks)))
+            blanks += _blank(view)
+        self.described, self.blanks = np.array(described, VIEW), np.array(blanks, np.float64)
+        self._questions = np.array(questions, QUESTION)
+        self._late_scratch = [np.empty(MAX_WAITING if self.tallied else 0, dtype) for dtype in (WAITING, UNSEEN)]
+        self._items = np.array(tiles, np.int64)
+        self._scratch = (
+            np.empty(MAX_RUN, RUN),
+            np.empty(MAX_ENTERED, np.int64),
+            aligned((FRONTS_SIZE if tiles else 0,)),
+            np.empty(2 * FANOUT * MAX_DEPTH, np.int64),
+        )
+        self._make_cursors(1)
+
+    def _make_cursors(self, entries: int) -> None:
+        self._owners = np.full(entries, NULL)
+        self._cursors = np.zeros((entries, len(self.described)), CURSOR)
+        self._backs = aligned((entries, len(self._items) * TILE_SIZE))
+
+    def close_cursors(self) -> None:
+        """After rows have moved, other than by an insertion."""
+        self._owners.fill(NULL)
+
+    def summing(self, tiles: np.ndarray, buckets: np.ndarray, log: Log) -> Summing:
+        entries, wanted = len(self._owners), ENTRIES_PER_BUSY_KEY * log.busy_keys
+        while entries < wanted and self._affords(2 * entries, log):
+            entries *= 2
+        if entries > len(self._owners):
+            self._make_cursors(entries)
+        return Summing(tiles, buckets, self._items, self._owners, self._cursors, self._backs, *self._scratch)
+
+    def _affords(self, entries: int, log: Log) -> bool:
+        size: int = entries * self._backs[0].nbytes
+        return size > 0 and (size <= CURSOR_BYTES or (entries <= WIDE_ENTRIES and size <= CURSOR_SHARE * log.nbytes))
+
+    def asking(self, tallies: np.ndarray, twigs: np.ndarray) -> Asking:
+        return Asking(self._questions, tallies, twigs, *self._late_scratch)
+
+    @property
+    def nbytes(self) -> int:
+        return self._cursors.nbytes + self._backs.nbytes
+
+
+def _blank(view: View) -> list[float]:
+    """Its answers over no rows."""
+    questions = [0.0 if q.kind == DISTINCT else np.nan for q in view.questions for _ in range(q.width)]
+    return _BLANK_TILE * len(view.tiles) + questions

@@ -1,0 +1,1 @@
+"""Decodes messages into typed columns, and encodes vectors as records. Imports `kafka`."""

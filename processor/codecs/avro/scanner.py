@@ -1,0 +1,156 @@
+"""The quick way from Avro messages to decoded events, for those that are plainly right.
+
+It decides nothing about any other message: avro.py and rows.py do, and would give the same rows for these.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.avro import kernels as kernels
+from f3.processor.codecs.avro.kernels import END, GIVE_UP
+from f3.processor.codecs.events.cells import OBJECT, SKIPPED
+from f3.processor.codecs.events.limits import MAX_TEXT_BYTES
+from f3.processor.codecs.events.slots import MAX_BATCH_BYTES, PADDING, Scanned, Slots, Unscannable
+
+if TYPE_CHECKING:  # fastavro is an extra.
+    from f3.processor.codecs.avro.reader import AvroReader
+
+# Of all of a topic's schemas, written out in full. The messages of one that does not fit go the slow way.
+MAX_STEPS = 20_000
+MAX_DEPTH = 16
+# By type and logical type: a step's op and argument. Any other logical type has rules of fastavro's to meet.
+_VALUES = {
+    ("boolean", None): (kernels.BOOLEAN, 0),
+    ("int", None): (kernels.LONG, 0),
+    ("long", None): (kernels.LONG, 0),
+    ("long", "timestamp-millis"): (kernels.TIMESTAMP, 10**6),
+    ("long", "timestamp-micros"): (kernels.TIMESTAMP, 10**3),
+    ("float", None): (kernels.SINGLE, 0),
+    ("double", None): (kernels.DOUBLE, 0),
+    ("string", None): (kernels.STRING, 0),
+    ("bytes", None): (kernels.BYTES, 0),
+}
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class AvroScanner:
+    def __init__(self, spec: SourceSpec, readers: Mapping[bytes, "AvroReader"]) -> None:
+        """`readers` gains one for each schema that the slow way has met, by its prefix. Raises Unscannable."""
+        self._slots, self._readers = Slots(spec, integers_as_text=True), readers
+        self._program = _Program(self._slots.leaves)
+        self._entries: dict[bytes, int] = {}
+        self._arrays = self._as_arrays()
+
+    def scan(self, payloads: Sequence[bytes | None], now_us: int) -> Scanned:
+        if not self._readers:
+            return None, np.empty(0, np.int64)
+        present = [payload or b"" for payload in payloads]
+        # Writable, as JSON's are, so that numba compiles the kernel which they share only once.
+        octets = np.frombuffer(bytearray().join([self._program.symbols, *present, PADDING]), np.uint8)
+        bounds = np.fromiter(map(len, [self._program.symbols, *present]), np.int64).cumsum()
+        taken, (entries, steps) = np.empty(len(payloads), np.int64), self._arrays
+        if len(octets) > MAX_BATCH_BYTES:
+            return None, taken[:0]
+        shape = len(self._slots.leaves), len(payloads)
+        marks, cells, left = np.zeros(shape, np.uint8), np.empty(shape, np.int64), np.zeros(len(steps), np.int64)
+        limits = self._slots.limits(now_us)
+        rows, text_bytes = kernels.scan(octets, bounds, entries, steps, limits, left, marks, cells, taken)
+        if rows < len(payloads) and self._learn(present):
+            return self.scan(payloads, now_us)
+        return self._slots.events(octets, marks, cells, taken[:rows], text_bytes, now_us)
+
+    def _learn(self, payloads: list[bytes]) -> bool:
+        """Whether these have a schema that can be followed from now on."""
+        prefixes = {payload[: kernels.PREFIX_BYTES] for payload in payloads} & self._readers.keys()
+        if new := prefixes - self._entries.keys():
+            self._entries |= {prefix: self._program.add(self._readers[prefix]) for prefix in new}
+            self._arrays = self._as_arrays()
+        return bool(new)
+
+    def _as_arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        entries = [(int.from_bytes(prefix), entry) for prefix, entry in self._entries.items()]
+        return np.array(entries, np.int64).reshape(-1, 2), np.array(self._program.steps, kernels.STEP)
+
+
+class _Program:
+    """Schemas as steps. Each is laid out from its end, so that a step knows the one that follows it."""
+
+    def __init__(self, leaves: Mapping[str, tuple[int, int]]) -> None:
+        self.steps = [(END, 0, SKIPPED, 0, END), (GIVE_UP, 0, SKIPPED, 0, GIVE_UP)]
+        self.symbols = bytearray()  # Of enums. They come before the messages, so that cells can point to them.
+        holders = {path[:at] for path in leaves for at, character in enumerate(path) if character == "."}
+        if holders & leaves.keys() or "" in leaves:
+            raise Unscannable
+        self._leaves: dict[str | None, tuple[int, int]] = dict.fromkeys(["", *holders], (OBJECT, 0))
+        self._leaves.update(leaves.items())
+        self._named: Mapping[str, Any] = {}
+
+    def add(self, reader: "AvroReader") -> int:
+        """Returns its first step."""
+        self._named, before = reader.named, len(self.steps)
+        try:
+            return self._lay_out(reader.schema, "", END, 0)
+        except _TooLarge:
+            del self.steps[before:]
+            return GIVE_UP
+
+    def _step(self, op: int, argument: int, following: int, path: str | None = None) -> int:
+        if len(self.steps) == MAX_STEPS:
+            raise _TooLarge
+        self.steps.append((op, argument, *self._leaves.get(path, (SKIPPED, 0)), following))
+        return len(self.steps) - 1
+
+    def _choice(self, branches: list[tuple[int, int, int]], path: str | None = None) -> int:
+        first = len(self.steps)
+        for branch in branches:
+            self._step(*branch, path)
+        return self._step(kernels.CHOICE, len(branches), first)
+
+    def _lay_out(self, schema: Any, path: str | None, following: int, depth: int) -> int:
+        """The path is empty for the whole message, and None inside an array or a map."""
+        if depth > MAX_DEPTH:
+            return GIVE_UP
+        if isinstance(schema, list):
+            starts = [
+                following if each == "null" else self._lay_out(each, path, following, depth + 1) for each in schema
+            ]
+            return self._choice([(kernels.JUMP, 0, start) for start in starts])
+        schema = self._named.get(schema, {"type": schema}) if isinstance(schema, str) else schema
+        kind, _ = self._leaves.get(path, (SKIPPED, 0))
+        match schema["type"], schema.get("logicalType"):
+            case "record", None if kind in (SKIPPED, OBJECT) and _has_plain_names(schema):
+                for field in reversed(schema["fields"]):
+                    inner = None if path is None else f"{path}.{field['name']}".removeprefix(".")
+                    following = self._lay_out(field["type"], inner, following, depth + 1)
+                return following
+            case _ if kind == OBJECT:
+                return GIVE_UP
+            case "enum", None if all(len(symbol.encode()) <= MAX_TEXT_BYTES for symbol in schema["symbols"]):
+                return self._choice([(kernels.SYMBOL, self._cell(each), following) for each in schema["symbols"]], path)
+            case "array" | "map", None if kind == SKIPPED:
+                loop = self._step(kernels.ITEMS, GIVE_UP, following)
+                item = self._lay_out(schema["items" if schema["type"] == "array" else "values"], None, loop, depth + 1)
+                item = self._step(kernels.STRING, 0, item) if schema["type"] == "map" else item
+                self.steps[loop] = kernels.ITEMS, item, SKIPPED, 0, following
+                return loop
+            case "fixed", None if isinstance(schema["size"], int) and 0 < schema["size"] < MAX_BATCH_BYTES:
+                return self._step(kernels.FIXED, schema["size"], following, path)
+            case str() as name, str() | None as logical if (name, logical) in _VALUES:
+                return self._step(*_VALUES[name, logical], following, path)
+        return GIVE_UP
+
+    def _cell(self, symbol: str) -> int:
+        self.symbols += (spelt := symbol.encode())
+        return len(self.symbols) - len(spelt) << 32 | len(spelt)
+
+
+def _has_plain_names(record: Any) -> bool:
+    """Some fields, so that it takes a byte, and no two of them at one path."""
+    names = [field["name"] for field in record["fields"]]
+    return 0 < len(names) == len({name for name in names if isinstance(name, str) and name.isidentifier()})

@@ -1,0 +1,129 @@
+"""Kafka messages become decoded events, or dead letters."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
+from numpy.typing import NDArray
+
+from f3.artifacts.graph.schema import DELETED, SourceSpec
+from f3.processor.codecs.events.columns import python_values
+from f3.processor.codecs.events.parsing import Columns, Parser, Rejects, Unreadable, parse_json, paths_read
+from f3.processor.codecs.events.paths import Objects, objects_in
+from f3.processor.codecs.events.rows import RawEvents, RowReader
+from f3.processor.codecs.events.values import EPOCH, LATEST_US, MICROSECOND
+from f3.processor.codecs.registry import MAGIC_BYTE, Registry, RegistryUnavailable
+
+if TYPE_CHECKING:
+    from f3.processor.codecs.avro.scanner import AvroScanner
+    from f3.processor.codecs.json.scanner import Scanner
+
+# Putting scanned and parsed rows back in order costs about as much as parsing this many, and this share of the rest.
+MERGE_ROWS, MERGE_SHARE = 100, 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    table: pa.Table
+    kept: NDArray[np.int64]  # Which messages became its rows, ascending.
+    dead: list[tuple[int, str]]  # The others, ascending. A reason starts with its kind and a colon.
+    ill_typed: dict[str, int]  # How many values were nulled, by path.
+
+
+class Decoder:
+    """Decodes one source. What becomes of a message never depends on the others in its batch."""
+
+    def __init__(self, spec: SourceSpec, registry: Registry | None = None) -> None:
+        self._spec = spec
+        self._registry = registry if spec.encoding == "registry" else None
+        self._parser = Parser(paths_read(spec), self._registry.read if self._registry else None)
+        self._rows = RowReader(spec)
+
+    def decode(self, messages: Sequence[Message], now_us: int) -> Decoded:
+        """Raises only RegistryUnavailable, after which the same messages can be decoded again."""
+        if self._spec.encoding == "registry" and self._registry is None:
+            raise RegistryUnavailable(
+                f"topic {self._spec.topic!r} needs a Schema Registry; set F3_SCHEMA_REGISTRY__URL"
+            )
+        if self._scanner is None:
+            return self.decode_by_rules(messages, now_us)
+        table, taken = self._scanner.scan(list(map(Message.value, messages)), now_us)
+        if table is not None and len(taken) == len(messages):
+            return Decoded(table, taken, [], {})
+        if len(taken) < MERGE_ROWS + MERGE_SHARE * len(messages):
+            return self.decode_by_rules(messages, now_us)
+        others = np.delete(np.arange(len(messages)), taken)
+        rest = self.decode_by_rules([messages[at] for at in others.tolist()], now_us)
+        if len(rest.kept):
+            taken = np.concatenate([taken, others[rest.kept]])
+            order = np.argsort(taken, kind="stable")
+            table, taken = pa.concat_tables([table, rest.table]).take(order), taken[order]
+        return Decoded(table, taken, [(int(others[at]), reason) for at, reason in rest.dead], rest.ill_typed)
+
+    def decode_by_rules(self, messages: Sequence[Message], now_us: int) -> Decoded:
+        """The same result without the scanner: slower, but it takes any message."""
+        payloads = [message.value() for message in messages]
+        columns, rejects = self._parser.parse(payloads)
+        tombstones = [] if all(payloads) else [at for at, payload in enumerate(payloads) if payload is None]
+        if self._spec.key is None:
+            rejects |= dict.fromkeys(tombstones, "tombstone: a stream has no rows to delete")
+        else:
+            self._fill_keys(self._spec.key, messages, columns)
+            self._fill_tombstones(tombstones, messages, columns, rejects)
+        rows = self._rows.read(RawEvents(len(messages), columns, rejects), now_us)
+        ill_typed = {path: len(misfits) for path, misfits in rows.misfits.items()}
+        return Decoded(rows.table, rows.kept, sorted(rows.rejects.items()), ill_typed)
+
+    @cached_property
+    def _scanner(self) -> "Scanner | AvroScanner | None":
+        from f3.processor.codecs.events.slots import if_scannable  # It loads numba, as each scanner loads its kernel.
+
+        if self._registry:
+            from f3.processor.codecs.avro.scanner import AvroScanner
+
+            return if_scannable(AvroScanner, self._spec, self._registry.avro_readers)
+        from f3.processor.codecs.json.scanner import Scanner
+
+        return if_scannable(Scanner, self._spec)
+
+    def _fill_keys(self, path: str, messages: Sequence[Message], columns: Columns) -> None:
+        found = Objects(columns.get).find(path)
+        keys = [None] * len(messages) if found is None else python_values(found)
+        columns[path] = [
+            self._key_of(message, path) if key is None else key for key, message in zip(keys, messages, strict=True)
+        ]
+
+    def _key_of(self, message: Message, path: str) -> Any:
+        """A message key is plain text or, as Kafka Connect writes it, encoded like a value."""
+        raw = message.key()
+        key: object = raw
+        with suppress(Unreadable):
+            if raw and self._registry and raw.startswith(MAGIC_BYTE):
+                key = None
+                key = self._registry.read(raw)
+            elif raw and raw.startswith((b"{", b'"')):
+                key = parse_json(raw)
+        if not isinstance(key, dict):
+            return key
+        found = objects_in([key]).find(path)
+        return None if found is None else found[0]
+
+    def _fill_tombstones(
+        self, positions: list[int], messages: Sequence[Message], columns: Columns, rejects: Rejects
+    ) -> None:
+        if not positions:
+            return
+        times = columns.setdefault(self._spec.time, [None] * len(messages))
+        deleted = columns.setdefault(DELETED, [None] * len(messages))
+        for position in positions:
+            kind, stamp_ms = messages[position].timestamp()
+            if kind == TIMESTAMP_NOT_AVAILABLE or not 0 <= stamp_ms * 1000 <= LATEST_US:
+                rejects[position] = "no usable time: the tombstone has no timestamp"
+            else:
+                times[position] = EPOCH + stamp_ms * 1000 * MICROSECOND
+                deleted[position] = True

@@ -1,0 +1,1 @@
+"""The rules that turn values into typed columns, whatever format they came in."""

@@ -1,0 +1,134 @@
+"""JSON documents to values by name. Each is parsed alone, so none can affect another."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, TypedDict
+
+import msgspec
+
+from f3.artifacts.graph.schema import DELETED, SourceSpec
+from f3.processor.codecs.events.limits import MAX_MESSAGE_BYTES
+
+Columns = dict[str, list[Any]]
+Rejects = dict[int, str]  # Why an event cannot be used, by its position.
+
+
+class Unreadable(Exception):
+    """One message holds no event. The text is its dead letter's reason."""
+
+
+def parse_json(text: bytes | str) -> object:
+    """Slow, and as lenient as real producers need: Python's own json module writes NaN.
+
+    Bytes that are not UTF-8 spoil only the value that they lie in.
+    """
+    try:
+        if isinstance(text, bytes):
+            text = text.decode("utf-8-sig", "surrogateescape")
+        return _LENIENT.decode(text)
+    except ValueError as error:
+        raise Unreadable(f"unparseable: not JSON ({error})") from None
+    except RecursionError:
+        raise Unreadable("unparseable: nested too deeply") from None
+
+
+def _integer(digits: str) -> int | float:
+    return int(digits) if len(digits) <= 4300 else float(digits)  # Python refuses longer ones.
+
+
+_LENIENT = json.JSONDecoder(parse_int=_integer)
+
+
+def paths_read(spec: SourceSpec) -> list[str]:
+    """Everything that is looked up in a source's events."""
+    extras = (spec.id, DELETED if spec.key is not None else None)
+    return list(dict.fromkeys([spec.time, *(path for path in extras if path is not None), *spec.fields]))
+
+
+def names_holding(paths: Iterable[str]) -> list[str]:
+    """The top-level names, or a file's columns, under which the paths may lie."""
+    return list(_members(paths))
+
+
+class Parser:
+    """Reads the declared parts of documents, and skips the rest without building it.
+
+    `read` takes the place of JSON parsing, and raises Unreadable as `parse_json` does.
+    """
+
+    def __init__(self, paths: Iterable[str], read: Callable[[bytes], object] | None = None) -> None:
+        members = _members(paths)
+        self._names = list(members)
+        self._attributes = [f"member{number}" for number in range(len(members))]
+        self._read = read or parse_json
+        # msgspec cannot name a struct's field with a character that JSON escapes.
+        self._strict = read is None and not re.search(r'["\\\x00-\x1f]', "".join(members))
+        self._record: Any = msgspec.defstruct(
+            "Event",
+            [(name, shape, None) for name, shape in zip(self._attributes, members.values(), strict=True)],
+            rename=dict(zip(self._attributes, members, strict=True)) if self._strict else None,
+            gc=False,
+        )
+        self._decode: Callable[[Any], Any] = msgspec.json.Decoder(self._record).decode
+
+    def parse(self, documents: Sequence[bytes | None]) -> tuple[Columns, Rejects]:
+        """A value for each document, under every name that has any. A missing document has only nulls."""
+        rejects: Rejects = {}
+        records: list[Any] = []
+        all_small = max(map(len, filter(None, documents)), default=0) <= MAX_MESSAGE_BYTES
+        decode = self._decode if all_small else self._decode_if_small
+        waiting = iter(documents)
+        while len(records) < len(documents):
+            if self._strict:
+                try:
+                    records.extend(map(decode, waiting))  # What came before a failure stays in the list.
+                    break
+                except (ValueError, TypeError, RecursionError):
+                    pass
+            try:
+                records.append(self._slowly(documents[len(records)]))
+            except Unreadable as reason:
+                rejects[len(records)] = str(reason)
+                records.append(self._record())
+        columns = {}
+        for name, attribute in zip(self._names, self._attributes, strict=True):
+            values = list(map(attrgetter(attribute), records))
+            if values and (values[0] is not None or any(value is not None for value in values)):
+                columns[name] = values
+        return columns, rejects
+
+    def _decode_if_small(self, document: Any) -> Any:
+        if len(document) > MAX_MESSAGE_BYTES:
+            raise ValueError
+        return self._decode(document)
+
+    def _slowly(self, document: bytes | None) -> Any:
+        if document is None:
+            return self._record()
+        if len(document) > MAX_MESSAGE_BYTES:
+            raise Unreadable(f"too large: {len(document):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}")
+        event = self._read(document)
+        if not isinstance(event, dict):
+            raise Unreadable("unparseable: not an object")
+        return self._record(*map(event.get, self._names))
+
+
+def _members(paths: Iterable[str]) -> dict[str, Any]:
+    """The names to keep in one object, each with a type that tells msgspec what to keep inside it."""
+    uses: dict[str, list[str]] = {}  # By name: what follows it in each path.
+    for path in paths:
+        whole = path.partition("[]")[0]
+        for name in dict.fromkeys((whole, whole.partition(".")[0])):
+            uses.setdefault(name, []).append(path.removeprefix(name))
+    return {name: _shape(rests) for name, rests in uses.items()}
+
+
+def _shape(rests: list[str]) -> Any:
+    for mark in (".", "[]."):
+        if all(rest.startswith(mark) for rest in rests):
+            members = _members(rest.removeprefix(mark) for rest in rests)
+            inner: Any = TypedDict("Members", members, total=False)  # type: ignore[misc]
+            return (inner if mark == "." else list[inner]) | None
+    return Any

@@ -1,0 +1,1 @@
+"""The compiled fast path for JSON messages. Imports `codecs.events`."""

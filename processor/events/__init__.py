@@ -1,1 +1,0 @@
-"""Messages and files become typed columns."""

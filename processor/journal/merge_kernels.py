@@ -1,0 +1,143 @@
+"""Merges partitions by event time. The result depends only on the calls made, never on a clock."""
+
+from typing import Any
+
+import numpy as np
+
+from f3.planner.opcodes import NEVER
+from f3.planner.simd.jit import inline, kernel
+from f3.planner.state.btree import NONE
+
+# One source partition.
+INPUT = np.dtype(
+    [
+        ("next_offset", np.int64),
+        # The greatest of the lesser of each event's time and its successor's, which one wild time cannot move.
+        ("progress", np.int64),
+        ("last_time", np.int64),
+        ("quiet_until", np.int64),  # The journal's clock when the partition was last seen to have nothing more.
+        ("at_end", np.int64),
+        ("wait", np.int64),
+        ("grace", np.int64),
+        ("held", np.int64),
+        ("head", np.int64),
+        ("tail", np.int64),  # The newest row, while it is held and has no successor.
+    ]
+)
+# A held row. An input's rows form a skew heap by key; with no wait, that is a plain queue along `right`.
+HELD = np.dtype(
+    [
+        ("id", np.int64),
+        ("input", np.int64),
+        ("time", np.int64),
+        ("key", np.int64),  # Its place in the merge.
+        ("floor", np.int64),  # Its partition's progress when it came.
+        ("due", np.int64),  # An input that has been quiet until this clock no longer holds it back.
+        ("left", np.int64),
+        ("right", np.int64),
+    ]
+)
+
+
+@kernel
+def hold(inputs: Any, pool: Any, slots: Any, ids: Any, homes: Any, times: Any, dues: Any) -> None:
+    """Queues rows on their inputs, in these free slots of the pool."""
+    for index, slot in enumerate(slots):
+        row = pool[slot]
+        row.id, row.input, row.time, row.due = ids[index], homes[index], times[index], dues[index]
+        source = inputs[row.input]
+        source.progress = max(source.progress, min(source.last_time, row.time))
+        source.last_time, row.floor = row.time, source.progress
+        row.left = row.right = NONE
+        if source.wait:
+            row.key = row.time
+            source.head = _meld(pool, source.head, slot)
+        else:
+            row.key = max(source.progress, row.time)
+            if source.tail == NONE:
+                source.head = slot
+            else:
+                pool[source.tail].key, pool[source.tail].right = source.progress, slot
+            source.tail = slot
+        source.held += 1
+
+
+@inline
+def _meld(pool: Any, first: int, second: int) -> int:
+    root = above = NONE
+    while first != NONE and second != NONE:
+        a, b = pool[first], pool[second]
+        if b.key < a.key or (b.key == a.key and b.id < a.id):
+            first, second = second, first
+        if above == NONE:
+            root = first
+        else:
+            pool[above].left = first
+        above, first = first, pool[first].right
+        pool[above].right = pool[above].left
+    rest = first if second == NONE else second
+    if above == NONE:
+        return rest
+    pool[above].left = rest
+    return root
+
+
+@inline
+def _is_settled(source: Any, pool: Any) -> Any:
+    """Whether the input has a first row that no later one can come before."""
+    if source.head == NONE:
+        return False
+    return source.progress - source.wait >= pool[source.head].key if source.wait else source.head != source.tail
+
+
+@inline
+def _may_go(inputs: Any, members: Any, pool: Any, chosen: int, longest_wait: int) -> bool:
+    row = pool[inputs[members[chosen]].head]
+    for member in range(len(members)):
+        other = inputs[members[member]]
+        if other.quiet_until >= row.due or (other.wait <= longest_wait and _is_settled(other, pool)):
+            continue
+        if member == chosen:
+            if other.wait or not (other.at_end or len(members) == 1):
+                return False
+        elif other.wait > longest_wait or other.progress - other.wait <= row.key:
+            return False
+    return True
+
+
+@kernel
+def release(inputs: Any, members: Any, pool: Any, frontier: int, heads: Any, out: Any, late: Any) -> tuple[int, int]:
+    """Lists the slots that can go now, in order, among one group's inputs. Returns how many, and the new frontier.
+
+    Ties go to the earlier member.
+    """
+    count, longest_wait, unsettled = 0, NEVER, 0
+    for member in range(len(members)):
+        source = inputs[members[member]]
+        heads[member] = NEVER if source.head == NONE else pool[source.head].key
+        unsettled += not _is_settled(source, pool)
+    while True:
+        chosen, least = 0, NEVER
+        for member in range(len(heads)):
+            chosen, least = (member, heads[member]) if heads[member] < least else (chosen, least)
+        if least == NEVER:
+            return count, frontier
+        source = inputs[members[chosen]]
+        if (unsettled or longest_wait != NEVER) and not _may_go(inputs, members, pool, chosen, longest_wait):
+            if not source.wait:
+                return count, frontier
+            # A source that waits holds its own events. Those of sources that wait less may pass them.
+            longest_wait = source.wait - 1
+            for member in range(len(members)):
+                heads[member] = NEVER if inputs[members[member]].wait > longest_wait else heads[member]
+            continue
+        unsettled -= not _is_settled(source, pool)
+        slot = source.head
+        row = pool[slot]
+        source.head, source.held = _meld(pool, row.left, row.right), source.held - 1
+        source.tail = NONE if source.tail == slot else source.tail
+        heads[chosen] = NEVER if source.head == NONE else pool[source.head].key
+        unsettled += not _is_settled(source, pool)
+        frontier = max(frontier, min(row.key, source.progress))
+        out[count], late[count] = slot, row.time < max(frontier, row.floor) - source.grace
+        count += 1

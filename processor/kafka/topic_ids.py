@@ -1,0 +1,44 @@
+"""Asks the cluster for the ids of topics, which tell a topic from an earlier one of the same name."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from confluent_kafka import KafkaException, TopicCollection
+from confluent_kafka.admin import AdminClient
+
+from f3.processor.kafka import clients
+from f3.processor.kafka.topics import ADMIN_TIMEOUT_SECONDS, partition_count
+from f3.processor.settings import Settings
+
+REQUEST_SECONDS = 2.0
+
+
+class Described(NamedTuple):
+    id: str  # Empty if the cluster gives its topics none.
+    partitions: int
+
+
+def describe(admin: AdminClient, settings: Settings, topics: Collection[str]) -> dict[str, Described]:
+    """In one request. Leaves out a topic that is missing or forbidden, and all of them if the cluster is silent."""
+    if settings.embedded or not topics:  # The embedded cluster never answers.
+        return dict.fromkeys(topics, Described("", 0))
+    found = {}
+    for topic, reply in admin.describe_topics(TopicCollection(list(topics)), request_timeout=REQUEST_SECONDS).items():
+        with suppress(KafkaException):
+            id = (description := reply.result()).topic_id
+            is_null = not (id.get_most_significant_bits() or id.get_least_significant_bits())
+            found[topic] = Described("" if is_null else str(id), len(description.partitions))
+    return found
+
+
+def id_of(settings: Settings, topic: str) -> str:
+    """For a topic that exists, though some broker may have yet to hear of it. Raises Unreachable."""
+    admin, deadline = clients.admin(settings), time.monotonic() + ADMIN_TIMEOUT_SECONDS
+    while not (found := describe(admin, settings, [topic])):
+        if time.monotonic() > deadline:
+            raise clients.Unreachable(f"Kafka does not describe topic {topic!r}; check the brokers")
+        partition_count(admin, settings, topic)  # Each reply names the broker to ask next.
+        time.sleep(0.02)
+    return found[topic].id

@@ -1,0 +1,1 @@
+"""Reads files and dataframes a chunk at a time. Imports `codecs`."""

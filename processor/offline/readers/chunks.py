@@ -1,0 +1,53 @@
+"""A stretch of a file or dataframe, as its reader hands it over."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from f3.artifacts.errors import F3Error
+from f3.processor.codecs.events.rows import RawEvents, shown
+
+CHUNK_ROWS = 1 << 17
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    raw: RawEvents
+    numbers: NDArray[np.int64]  # Each row's number, as the person who looks for it will count.
+    names: list[str]  # The columns that there are, read or not.
+    skipped: list[tuple[int, str]] = field(default_factory=list)  # Rows that gave no event: number and reason.
+    lines: list[bytes] | None = None  # Of JSON Lines, the text of each row.
+    delimiter: str | None = None  # Of CSV, what parts its cells.
+
+
+def places_of(wanted: list[str], names: list[str], owner: object, keep_all: bool = False) -> dict[str, int]:
+    """Where each wanted column is. Another letter case will do: warehouses export capitals.
+
+    With `keep_all`, every named column in its order, the wanted ones under their wanted names.
+    """
+    if keep_all:
+        renamed = {place: name for name, place in places_of(wanted, names, owner).items()}
+        wanted = [renamed.get(place, name) for place, name in enumerate(names) if name]
+    places = {}
+    for name in wanted:
+        found = [place for place, other in enumerate(names) if other == name]
+        found = found or [place for place, other in enumerate(names) if other.casefold() == name.casefold()]
+        if len(found) > 1:
+            raise F3Error(f"{owner} has two columns called {shown(name)}; rename one")
+        if found and (names[found[0]] == name or names[found[0]] not in wanted):
+            places[name] = found[0]
+    return places
+
+
+def chunk_of(batch: pa.RecordBatch, first_number: int, names: list[str], places: dict[str, int]) -> Chunk:
+    columns = {name: batch[names[place]] for name, place in places.items()}
+    return Chunk(RawEvents(len(batch), columns), np.arange(first_number, first_number + len(batch)), names)
+
+
+def at_least_one(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """An empty batch in place of none, so that the columns of an empty file are checked too."""
+    yield next(batches, pa.RecordBatch.from_arrays([pa.nulls(0, each.type) for each in schema], schema=schema))
+    yield from batches

@@ -1,0 +1,149 @@
+"""What was wrong in one file or dataframe, told with the rows where it was."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from f3.artifacts.errors import F3Error, choose_from
+from f3.artifacts.graph.schema import ID, TIME, SourceSpec, list_of
+from f3.processor.codecs.events.limits import MAX_TEXT_BYTES, SECONDS_ADVICE, seem_to_be_seconds
+from f3.processor.codecs.events.parsing import names_holding
+from f3.processor.codecs.events.rows import Rows, shown
+from f3.processor.offline.readers.chunks import Chunk
+from f3.processor.offline.readers.spellings import number_readings
+
+MAX_EXAMPLES = 5
+EXPECTED = {
+    "str": f"UTF-8 text of up to {MAX_TEXT_BYTES:,} bytes, or whole numbers",
+    "int": "whole numbers like -1234",
+    "float": "plain numbers like -1234.5",
+    "bool": "true or false",
+    "time": "times like 2026-01-31T09:30:00Z",
+}
+
+
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def add(self, number: int, detail: str) -> None:
+        self.count += 1
+        if len(self.examples) < MAX_EXAMPLES:
+            self.examples.append(f"row {number}: {detail}")
+
+    def __str__(self) -> str:
+        return "; ".join(self.examples + ["..."] * (self.count > len(self.examples)))
+
+
+class Findings:
+    """Shown each chunk of an input. Then it raises if the input is useless, or says what was left out."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.rows = 0
+        self.skipped = Tally()
+        self._names: list[str] = []
+        self._misfits: dict[str, Tally] = defaultdict(Tally)
+        self._local_numbers: dict[str, Tally] = defaultdict(Tally)
+        self._kinds: dict[str, str] = {}
+        self._found: set[str] = set()
+        self._filled: set[str] = set()
+        self._parsed = 0
+        self._in_seconds: list[str] | None = None
+
+    def note_chunk(self, chunk: Chunk, rejects: dict[int, str]) -> None:
+        self._names = self._names or chunk.names
+        self._parsed += chunk.raw.count - len(chunk.raw.rejects)
+        self.rows += chunk.raw.count + len(chunk.skipped)
+        numbered = [(int(chunk.numbers[position]), reason) for position, reason in rejects.items()]
+        for number, reason in sorted([*chunk.skipped, *numbered]):
+            self.skipped.add(number, reason)
+
+    def note_rows(self, chunk: Chunk, rows: Rows, spec: SourceSpec) -> None:
+        self.note_chunk(chunk, rows.rejects)
+        for path, misfits in rows.misfits.items():
+            for position, value in misfits:
+                self._misfits[path].add(int(chunk.numbers[position]), shown(value))
+                if spec.fields.get(path) in ("int", "float") and _is_local_number(value):
+                    self._local_numbers[path].add(int(chunk.numbers[position]), shown(value))
+        self._kinds = _needed(spec)
+        self._found |= self._kinds.keys() - rows.absent
+        if len(rows.table) and self._in_seconds is None:
+            self._in_seconds = _in_seconds(rows, spec)
+        for path in self._kinds.keys() - self._filled - {spec.time}:
+            column = rows.table[path if path in spec.fields else ID]
+            values = column.combine_chunks().flatten() if list_of(path) else column
+            if values.null_count < len(values):
+                self._filled.add(path)
+
+    def check_parsed(self, examples: Tally | None = None) -> None:
+        """Raises F3Error if the input is, so far, mostly not in its format."""
+        if self.rows - self._parsed > 2 * self._parsed:
+            raise F3Error(
+                f"most rows of {self.name} cannot be read ({examples or self.skipped}); "
+                "CSV must start with its column names, and JSON Lines hold one object a line"
+            )
+
+    def check(self, spec: SourceSpec, hint: str = "") -> None:
+        """Raises F3Error if a column is missing or would be misread, or no row can be used."""
+        self.check_parsed()
+        needed = _needed(spec)
+        if missing := [path for path in needed if path not in self._found]:
+            raise F3Error(
+                f"{self.name} has no column {', '.join(map(repr, missing[:10]))}; {self._instead(missing[0])}{hint}"
+            )
+        if self.rows and self.skipped.count == self.rows:
+            raise F3Error(f"no row of {self.name} can be used ({self.skipped})")
+        if self._in_seconds:
+            raise F3Error(f"{self._in_seconds[0]!r} in {self.name} {SECONDS_ADVICE}")
+        for path, numbers in self._local_numbers.items():
+            raise F3Error(
+                f"{path!r} in {self.name} has numbers in a local spelling ({numbers}); save them like -1234.5"
+            )
+        for path, misfits in self._misfits.items():
+            if path in needed and path not in self._filled:
+                raise F3Error(
+                    f"no value of {path!r} in {self.name} is of type {needed[path]} ({misfits}); "
+                    f"write {EXPECTED[needed[path]]}, or declare another type"
+                )
+
+    def warnings(self) -> list[str]:
+        lines = []
+        if self.skipped.count:
+            lines.append(f"{self.skipped.count:,} of {self.rows:,} rows were skipped ({self.skipped})")
+        for path, misfits in self._misfits.items():
+            expected = EXPECTED[self._kinds.get(path, "bool")]
+            lines.append(f"{path!r} takes {expected}; {misfits.count:,} of its values became null ({misfits})")
+        return [f"{self.name}: {line}" for line in lines]
+
+    def _instead(self, path: str) -> str:
+        if holder := next((name for name in names_holding([path]) if name in self._names), None):
+            return f"its {holder!r} holds no such field"
+        printable = [name if name.isprintable() else repr(name) for name in self._names if name]
+        if alike := next((name for name in printable if letters(name) == letters(path)), None):
+            return f"it has {alike!r}, which is spelt differently"
+        if len(printable) == 1:
+            return f"its only column is {shown(printable[0])}, and a CSV must start with its column names"
+        return choose_from(path, printable)
+
+
+def _needed(spec: SourceSpec) -> dict[str, str]:
+    return {spec.time: "time", **({} if spec.id is None else {spec.id: "str"}), **spec.fields}
+
+
+def _in_seconds(rows: Rows, spec: SourceSpec) -> list[str]:
+    """The times whose first values all seem to be seconds, read as milliseconds."""
+    columns = {spec.time: TIME} | {path: path for path, kind in spec.fields.items() if kind == "time"}
+    plain = {path: rows.table[name] for path, name in columns.items() if not list_of(path)}
+    return [path for path, times in plain.items() if seem_to_be_seconds(times, spec.time_unit)]
+
+
+def _is_local_number(value: object) -> bool:
+    """Such as 1,234 outside CSV. Nulling each would drop just the large numbers, or just the fractions."""
+    readings = number_readings(value) if isinstance(value, str) else {}
+    return bool(readings) and str(value).removeprefix("+") not in readings.values()
+
+
+def letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())

@@ -1,0 +1,55 @@
+"""Arrow, pandas and Polars data, a chunk at a time. Imports neither library."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from f3.artifacts.errors import F3Error
+from f3.processor.codecs.events.columns import Values
+from f3.processor.codecs.events.parsing import names_holding
+from f3.processor.codecs.events.rows import RawEvents
+from f3.processor.offline.readers.chunks import CHUNK_ROWS, Chunk, at_least_one, chunk_of, places_of
+
+
+def frame_chunks(frame: Any, paths: list[str]) -> Iterator[Chunk]:
+    """Rows are numbered from 0."""
+    wanted = names_holding(paths)
+    library = {kind.__module__.partition(".")[0] for kind in type(frame).__mro__}
+    if "pandas" in library and hasattr(frame, "columns"):
+        yield from _pandas_chunks(frame, wanted)
+        return
+    if "polars" in library and hasattr(frame, "collect"):
+        frame = frame.collect()
+    if not hasattr(frame, "__arrow_c_stream__") or "pandas" in library:
+        raise F3Error(f"the events are a {type(frame).__name__}; give an Arrow table or a pandas or Polars frame")
+    table, done = pa.table(frame), 0
+    places = places_of(wanted, table.column_names, "the data")
+    read = table.select(sorted(set(places.values())))
+    for batch in at_least_one(iter(read.to_batches(CHUNK_ROWS)), read.schema):
+        yield chunk_of(batch, done, table.column_names, places)
+        done += len(batch)
+
+
+def _pandas_chunks(frame: Any, wanted: list[str]) -> Iterator[Chunk]:
+    if levels := [name for name in frame.index.names if name in wanted and name not in frame.columns]:
+        frame = frame.reset_index(levels)
+    names = list(map(str, frame.columns))
+    places = places_of(wanted, names, "the data")
+    for start in range(0, max(len(frame), 1), CHUNK_ROWS):
+        rows = frame.iloc[start : start + CHUNK_ROWS]
+        columns = {name: _series_values(rows.iloc[:, place]) for name, place in places.items()}
+        yield Chunk(RawEvents(len(rows), columns), np.arange(start, start + len(rows)), names)
+
+
+def _series_values(series: Any) -> Values:
+    if isinstance(series.dtype, np.dtypes.ObjectDType):  # Arrow would refuse or bend a mix of types.
+        return list(series.where(series.notna(), None))
+    if str(series.dtype).startswith("period["):  # Arrow would give its ordinals, which pass for epoch times.
+        series = series.dt.to_timestamp()
+    try:
+        array = pa.array(series, from_pandas=True)
+    except pa.ArrowException:
+        return _series_values(series.astype(object))
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

@@ -1,0 +1,55 @@
+"""`f3 verify`: a model's latest vectors against two recomputations."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from f3.artifacts.errors import F3Error
+from f3.artifacts.graph.schema import TIME
+from f3.planner.opcodes import NEVER
+from f3.processor.journal.base import Base, read_base
+from f3.processor.journal.sequencer import Step
+from f3.processor.kafka.reading import Follower, MissingOffset
+from f3.processor.kafka.topics import Topics
+from f3.processor.offline.verify.plan_periods import find_eras, journal_steps
+from f3.processor.offline.verify.recomputing import Recomputation
+from f3.processor.offline.verify.report import Report
+from f3.processor.offline.verify.sample import read_sample
+from f3.processor.progress_callback import Advance, unwatched
+from f3.processor.settings import Settings
+
+
+def verify(
+    settings: Settings, model: str, limit: int, stage: Callable[[str, int], Advance] = lambda *_: unwatched
+) -> Report:
+    """Reads the whole journal once, and once more for each version in the sample. Writes nothing to Kafka."""
+    sample = read_sample(settings, model, limit)
+    report = Report(unreadable=sample.unreadable)
+    # After the vectors, so that all of their events lie below it.
+    with Follower(settings, Topics(settings).journal) as follower:
+        end = follower.end_offset()
+    base = read_base(settings)
+    stored = base.to_bytes()
+
+    def steps(purpose: str) -> Iterator[Step]:
+        start = Base.from_bytes(stored) if base.sequencer.offset else Base()
+        return journal_steps(settings, start, end, stage(purpose, end - base.sequencer.offset))
+
+    times = {layout: np.array([trigger.time_us for trigger in own]) for layout, own in sample.vectors.items()}
+    try:
+        for era in find_eras(steps("Finding plans"), model, times) if times else ():
+            waiting = sample.vectors[era.layout]
+            recomputation = Recomputation(era, waiting, base.trimmed_until_us, report)
+            recomputation.run(steps(f"Recomputing version {era.layout.model_version}"))
+    except MissingOffset as error:
+        raise F3Error(f"the journal was trimmed while it was being read ({error}); run f3 verify again") from None
+    # An event that outlived its record in the base counts, but no longer says which plan it met.
+    survivors = (int(events.table[TIME].to_numpy().max()) for events in base.survivors.values())
+    gone_until_us = max([-NEVER, *base.trimmed_until_us.values(), *survivors])
+    for waiting in sample.vectors.values():
+        for trigger, vectors in waiting.items():
+            if trigger.time_us <= gone_until_us:
+                report.trimmed_vectors += len(vectors)
+            else:
+                report.strays += [trigger] * len(vectors)
+    return report

@@ -1,0 +1,1 @@
+"""Turns vectors into rows, and writes rows to files."""

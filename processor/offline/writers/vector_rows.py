@@ -1,0 +1,90 @@
+"""Vectors as the rows of a table, in the order of the input that triggered them."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from f3.artifacts.graph.schema import ID, TIME, list_of
+from f3.planner.batches import Vectors
+from f3.processor.codecs.events.columns import TIMESTAMP, arrow_schema
+from f3.processor.codecs.events.limits import MAX_LIST_ITEMS
+from f3.processor.offline.history import History
+from f3.processor.offline.job import Job
+from f3.processor.offline.sorting import Sorter
+from f3.processor.offline.writers.stacking import TALL_ROWS, Matrix, stacked
+from f3.processor.progress_callback import Advance, unwatched
+from f3.processor.task.replay import ROW, Replay
+
+_SEQUENCE, _VALUES = "$sequence", "$values"
+
+
+class VectorRows:
+    """`leading` makes the columns before the features, from the triggering events: one for each row."""
+
+    def __init__(self, job: Job, triggers: History, leading: Callable[[pa.Table], pa.Table] | None = None) -> None:
+        self._job, self._triggers = job, triggers
+        self._columns = {} if leading else _event_columns(job)
+        self._leading = leading or self._named
+        no_events = arrow_schema(job.trigger).append(pa.field(ROW, pa.int64())).empty_table()
+        head = self._leading(self._one_for_each_row(no_events, np.arange(0) if job.model.each else None))
+        self.schema = pa.schema(
+            [*head.schema, *(pa.field(name, pa.float32(), nullable=False) for name in job.layout.names)]
+        )
+
+    def tables(self, replay: Replay, folder: Path | None, advance: Advance = unwatched) -> Iterator[pa.Table]:
+        """If the input was out of order, rows wait in the folder, or else in memory, until all are known."""
+        expected_rows = self._triggers.rows * (MAX_LIST_ITEMS if self._job.model.each else 1)
+        for events, features in stacked(self._in_input_order(replay, folder, advance), expected_rows):
+            yield pa.Table.from_arrays([*self._leading(events).columns, *features], schema=self.schema)
+
+    def _in_input_order(
+        self, replay: Replay, folder: Path | None, advance: Advance
+    ) -> Iterator[tuple[pa.Table, Matrix]]:
+        if self._triggers.came_in_order:
+            for vectors in replay.vectors(column_major=True, advance=advance):
+                yield self._one_for_each_row(vectors.events, vectors.counts), vectors.values
+            return
+        with Sorter(ROW, _SEQUENCE, folder) as sorter:
+            for vectors in replay.vectors(column_major=False, advance=advance):
+                sorter.add(self._packed(vectors, sorter.rows))
+            for table in sorter.sorted():
+                for batch in table.to_batches(TALL_ROWS):
+                    values = batch[_VALUES].flatten().to_numpy().reshape(len(batch), len(self._job.layout.names))
+                    yield pa.table(batch.drop_columns(_VALUES)), values
+
+    def _one_for_each_row(self, events: pa.Table, counts: NDArray[np.int64] | None) -> pa.Table:
+        """The columns that are needed, with an event repeated for each item of its list."""
+        events = events.select([ROW, *self._columns])
+        if counts is None:
+            return events
+        parents = np.repeat(np.arange(len(events)), counts)
+        columns = {
+            path: events[path].combine_chunks().flatten() if list_of(path) else events[path].take(parents)
+            for path in events.column_names
+        }
+        return pa.table(columns)
+
+    def _packed(self, vectors: Vectors, first: int) -> pa.Table:
+        """With each vector in one cell, as moving thousands of columns about is slow."""
+        count, width = vectors.values.shape
+        flat = pa.array(vectors.values.ravel())
+        cells = pa.Array.from_buffers(pa.list_(pa.float32(), width), count, [None], children=[flat])
+        events = self._one_for_each_row(vectors.events, vectors.counts)
+        return events.append_column(_SEQUENCE, pa.array(np.arange(first, first + count))).append_column(_VALUES, cells)
+
+    def _named(self, events: pa.Table) -> pa.Table:
+        columns = {name: events[path] for path, name in self._columns.items()}
+        columns[self._columns[TIME]] = events[TIME].cast(TIMESTAMP)
+        return pa.table(columns)
+
+
+def _event_columns(job: Job) -> dict[str, str]:
+    """By decoded column, its name in the output: the id, the key, the time, then what the model carries."""
+    spec, model = job.trigger, job.model
+    passed = (*model.key, *model.carry)
+    names = {} if spec.id is None else {spec.id if spec.id in passed else ID: spec.id}
+    names |= {path: path for path in model.key} | {TIME: spec.time} | {path: path for path in model.carry}
+    return {path: job.column_name(name) for path, name in names.items()}

@@ -1,0 +1,94 @@
+"""The checks that need real events: which a request still lacks, and what the finished ones found."""
+
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from f3.artifacts.catalogue.artifact import FeatureArtifact
+from f3.processor.releases.checks.executor import Lane
+from f3.processor.releases.checks.shadows import run_shadows
+from f3.processor.releases.checks.trials import run_trials
+from f3.processor.releases.queue.queue import Ticket
+from f3.processor.releases.records import Figures
+from f3.processor.releases.review.budget import check_alone
+from f3.processor.releases.review.review import Comparison, Proposal, Trial, TrialResult
+from f3.processor.settings import Settings
+
+TRIALS_AT_ONCE = 2_000
+SHADOWS_AT_ONCE = 200
+FIGURES_KEPT_SECONDS = 600
+
+
+@dataclass
+class _Compared:
+    """One publish's figures, so that its model need not repeat the comparison that its feature passed."""
+
+    figures: dict[tuple[object, ...], Figures] = field(default_factory=dict)
+    at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Findings:
+    trial: TrialResult
+    figures: list[Figures]
+
+
+class Checks:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.trials: Lane[Trial, TrialResult] = Lane("trials", partial(run_trials, settings=settings), TRIALS_AT_ONCE)
+        self.shadows: Lane[list[Comparison], list[Figures]] = Lane(
+            "shadows", partial(run_shadows, settings=settings), SHADOWS_AT_ONCE
+        )
+        self._tried: WeakKeyDictionary[Ticket, TrialResult] = WeakKeyDictionary()
+        self._compared: dict[str, _Compared] = {}  # By submission.
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.trials or self.shadows)
+
+    def holds(self, ticket: Ticket) -> bool:
+        return ticket in self.trials or ticket in self.shadows
+
+    def findings(self, ticket: Ticket, proposal: Proposal, rank: float) -> Findings | None:
+        """None if a check is still to run, which it then will. Raises InvalidArtifact if it is too costly to try."""
+        trial = self._tried.get(ticket) if proposal.needs_trial else TrialResult()
+        if trial is None:
+            assert proposal.artifact is not None
+            if isinstance(proposal.artifact, FeatureArtifact):
+                check_alone(proposal.artifact, self._settings)  # First, as trying it would hold up the lane.
+            self.trials.add(ticket, rank, Trial(proposal.artifact, tuple(proposal.sources.values())))
+            return None
+        if trial.refusal or not proposal.comparisons:
+            return Findings(trial, [])
+        known = self._compared.get(ticket.submission, _Compared()).figures
+        wanted = {comparison.key: comparison for comparison in proposal.comparisons}
+        if unknown := [comparison for key, comparison in wanted.items() if key not in known]:
+            self.shadows.add(ticket, rank, unknown)
+            return None
+        return Findings(trial, [known[key] for key in wanted])
+
+    def start(self, still_queued: set[Ticket] | None = None) -> None:
+        for lane in (self.trials, self.shadows):
+            if still_queued is not None:
+                lane.keep_only(still_queued)
+            lane.start()
+
+    def collect(self) -> bool:
+        """Returns whether any check has ended. Raises Unreachable if its events could not be read."""
+        now = time.monotonic()
+        if not self.shadows:
+            self._compared = {key: one for key, one in self._compared.items() if now - one.at < FIGURES_KEPT_SECONDS}
+        trials = self.trials.finished()
+        self._tried.update({ticket: result for ticket, _, result in trials})
+        shadows = self.shadows.finished()
+        for ticket, comparisons, figures in shadows:
+            compared = self._compared.setdefault(ticket.submission, _Compared())
+            compared.figures.update(zip((comparison.key for comparison in comparisons), figures, strict=True))
+            compared.at = now
+        return bool(trials or shadows)
+
+    def close(self) -> None:
+        self.trials.close()
+        self.shadows.close()

@@ -1,0 +1,70 @@
+"""Runs features over a sample, away from any worker. Loads the kernels only when there are events."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact
+from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.errors import F3Error
+from f3.artifacts.graph.nodes import Node
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.decoder import Decoded, Decoder
+from f3.processor.codecs.registry import Registry
+from f3.processor.kafka.clients import Unreachable
+from f3.processor.releases.checks.samples import Tails
+from f3.processor.settings import Settings
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Sample = Mapping[SourceSpec, Decoded]
+
+
+def decoded_tails(tails: Tails, sources: Iterable[SourceSpec], settings: Settings) -> Sample:
+    """Raises F3Error if a topic or its schemas cannot be read."""
+    registry, now_us = Registry(settings), time.time_ns() // 1000
+    return {spec: Decoder(spec, registry).decode(tails.of(spec.topic), now_us) for spec in sources}
+
+
+def probe(on: SourceSpec, each: str | None, where: tuple[Node, ...] | None = None) -> ModelArtifact:
+    """A model that reads every feature that this trigger can be given."""
+    return ModelArtifact.model_construct(name="probe", on=on.topic, each=each, where=where, sources=(on,))
+
+
+def servable(features: Iterable[FeatureArtifact], model: ModelArtifact, sample: Sample) -> list[FeatureArtifact]:
+    by_label = {feature.label: feature for feature in features}
+    return Lineup(by_label, {}, {spec.topic: spec for spec in sample}).features_of(model)
+
+
+def values_of(features: list[FeatureArtifact], model: ModelArtifact, sample: Sample) -> Iterator[NDArray[np.float32]]:
+    """Blocks of rows, with the features' columns in order."""
+    if features and any(len(decoded.table) for spec, decoded in sample.items() if spec.topic == model.on):
+        from f3.processor.task.replay import run_tables
+
+        by_label = {feature.label: feature for feature in features}
+        listing = model.model_copy(update={"features": tuple(by_label)})
+        lineup = Lineup(by_label, {model.name: listing}, {spec.topic: spec for spec in sample})
+        for vectors in run_tables(lineup, {spec.topic: decoded.table for spec, decoded in sample.items()}):
+            yield vectors.values
+
+
+def together(
+    items: list[Item], run: Callable[[list[Item]], list[Result]], failed: Callable[[Item, str], Result]
+) -> list[Result]:
+    """Runs the items in one go. If that fails, halves them until each failure has its own item."""
+    try:
+        return run(items)
+    except Unreachable:
+        raise
+    except Exception as error:
+        if len(items) == 1:
+            return [failed(items[0], described(error))]
+    middle = len(items) // 2
+    return together(items[:middle], run, failed) + together(items[middle:], run, failed)
+
+
+def described(error: Exception) -> str:
+    return str(error) if isinstance(error, F3Error) else f"{type(error).__name__}: {error}"

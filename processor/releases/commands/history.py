@@ -1,0 +1,68 @@
+"""`f3 history`: every version that was released, and what each changed."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from f3.artifacts.catalogue.artifact import Artifact, ModelArtifact, Release, pinned_name
+from f3.artifacts.catalogue.catalogue import Catalogue
+from f3.processor.releases.commands.rollbacks import unknown_name
+from f3.processor.releases.records import some_of
+
+SPELLINGS = {"graph": "computation", "on": "trigger", "where": "trigger"}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    kind: str
+    version: int
+    at: datetime
+    by: str
+    change: str
+    accepted: str | None
+
+
+def history_of(catalogue: Catalogue, name: str | None = None, limit: int | None = None) -> list[Entry]:
+    """The latest releases of a name, or of all, oldest first. Raises F3Error for an unknown name."""
+    if name is not None and name not in catalogue.versions:
+        raise unknown_name(name, catalogue.versions)
+    pairs: list[tuple[Artifact | None, Artifact]] = []
+    for versions in catalogue.versions.values() if name is None else [catalogue.versions[name]]:
+        ordered = [versions[number] for number in sorted(versions)]
+        pairs += zip([None, *ordered], ordered, strict=False)
+    if name is None:
+        pairs.sort(key=lambda pair: pair[1].release.at_ms if pair[1].release else 0)
+    return [_entry(before, artifact) for before, artifact in pairs[-limit if limit else 0 :]]
+
+
+def _entry(before: Artifact | None, artifact: Artifact) -> Entry:
+    release = artifact.release or Release()
+    if release.retires:
+        change = "retired"
+    elif release.restores:
+        change = f"rolled back to version {release.restores}"
+    elif before is None or before.kind != artifact.kind or (before.release and before.release.retires):
+        change = "new"
+    else:
+        change = _difference(before, artifact)
+    at = datetime.fromtimestamp(release.at_ms / 1000, UTC)
+    return Entry(artifact.name, artifact.kind, artifact.version, at, release.by, change, release.accepted)
+
+
+def _difference(before: Artifact, after: Artifact) -> str:
+    fields = [name for name in type(after).model_fields if name not in ("version", "release", "features")]
+    changed = {SPELLINGS.get(name, name) for name in fields if getattr(before, name) != getattr(after, name)}
+    parts = [f"changed {', '.join(sorted(changed - {'sources'} or changed))}"] if changed else []
+    if isinstance(before, ModelArtifact) and isinstance(after, ModelArtifact) and before.features != after.features:
+        parts += _pin_changes(before.features or (), after.features or ()) or ["reordered its features"]
+    return "; ".join(parts) or "no change"
+
+
+def _pin_changes(before: tuple[str, ...], after: tuple[str, ...]) -> list[str]:
+    old, new = ({pinned_name(pin): pin for pin in pins} for pins in (before, after))
+    changes = {
+        "added": [pin for name, pin in new.items() if name not in old],
+        "moved to": [pin for name, pin in new.items() if old.get(name, pin) != pin],
+        "dropped": [pin for name, pin in old.items() if name not in new],
+    }
+    return [f"{verb} {some_of(pins)}" for verb, pins in changes.items() if pins]

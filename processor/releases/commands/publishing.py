@@ -1,0 +1,238 @@
+"""`f3 publish`: queues each feature and model, and waits for their verdicts."""
+
+import math
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
+
+from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, Artifact, ModelArtifact, pinned_name
+from f3.artifacts.catalogue.catalogue import record_of
+from f3.artifacts.dsl.loading import Compiled, Problem
+from f3.artifacts.errors import F3Error, InvalidArtifact, choose_from
+from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.graph.nodes import digest
+from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.kafka import clients
+from f3.processor.kafka.reading import Follower
+from f3.processor.kafka.topics import Topics
+from f3.processor.kafka.writing import write
+from f3.processor.releases.queue.election import service_is_active
+from f3.processor.releases.records import (
+    MAX_REASON_LENGTH,
+    PRODUCER_DEFAULTS,
+    KeyValue,
+    Request,
+    Verdict,
+    author,
+    parse,
+    request_key,
+)
+from f3.processor.settings import Settings
+
+if TYPE_CHECKING:  # With a service at work, a publish needs no desk, and loading one takes as long as a verdict.
+    from f3.processor.releases.queue.catalogue_writer import Desk
+
+# Beyond this many, reading the catalogue is cheaper than queueing what it holds already.
+MANY_ARTIFACTS = 500
+LOOK_FOR_SERVICE_SECONDS = 0.5
+SLOW_TRIAL_SECONDS = 3.0
+
+
+def publish(
+    settings: Settings,
+    compiled: Compiled,
+    *,
+    upgrade: Collection[str] = (),
+    revert: Collection[str] = (),
+    accept_shift: str | None = None,
+    on_verdict: Callable[[Verdict], None] = lambda verdict: None,
+    on_slow_trial: Callable[[], None] = lambda: None,
+) -> list[Verdict]:
+    """Returns a verdict for each definition and each file that failed. Works the queue if no service does.
+
+    `on_verdict` hears each as it comes, and "checking" ones too. `on_slow_trial` is called at most once.
+    Raises F3Error if Kafka fails; what has been queued by then stays queued.
+    """
+    drafts = _requests(compiled, set(upgrade), set(revert), accept_shift)
+    with collector_paused(), ExitStack() as stack:
+        submission = _Submission(settings, stack, on_verdict, on_slow_trial)
+        return submission.run(compiled, drafts)
+
+
+def _requests(compiled: Compiled, upgrade: set[str], revert: set[str], accept: str | None) -> dict[str, Request]:
+    """Features first, so that a model finds them queued."""
+    artifacts: dict[str, Artifact] = {**compiled.features, **compiled.models}
+    if not artifacts and not compiled.problems:
+        raise F3Error(
+            "these files define no Feature or Model; name each value, like f3.Feature('clicks', week.count())"
+        )
+    if accept is not None and not 0 < len(accept.strip()) <= len(accept) <= MAX_REASON_LENGTH:
+        raise F3Error(f"--accept-shift takes the reason, in up to {MAX_REASON_LENGTH:,} characters")
+    listed = {
+        name: {pinned_name(pin) for pin in model.features or () if "@" not in pin} if upgrade else set()
+        for name, model in compiled.models.items()
+    }
+    movable = set[str]().union(*listed.values())
+    for name in sorted(upgrade - movable):
+        raise F3Error(f"no model in these files lists {name!r} without a version; {choose_from(name, movable)}")
+    for name in sorted(revert - compiled.places.keys()):
+        raise F3Error(f"these files define no {name!r} to revert; {choose_from(name, compiled.places)}")
+    by, digests = author(), {spec: "" for specs in compiled.declared.values() for spec in specs}
+    digests = {spec: _digest_of(spec) for spec in digests}
+    return {
+        name: Request.model_construct(
+            artifact=artifact,
+            declarations=tuple([digests[spec] for spec in compiled.declared[name]]),
+            by=by,
+            upgrade=tuple(sorted(upgrade & listed[name])) if name in listed else (),
+            revert=name in revert,
+            accept=accept,
+        )
+        for name, artifact in artifacts.items()
+    }
+
+
+def _digest_of(spec: SourceSpec) -> str:
+    return digest(spec.model_dump())
+
+
+class _Submission:
+    def __init__(
+        self,
+        settings: Settings,
+        stack: ExitStack,
+        on_verdict: Callable[[Verdict], None],
+        on_slow_trial: Callable[[], None],
+    ) -> None:
+        self._settings, self._stack = settings, stack
+        self._on_verdict, self._on_slow_trial = on_verdict, on_slow_trial
+        topics = Topics(settings)
+        self._topic, self._id = topics.releases, uuid.uuid4().hex
+        self._admin = clients.admin(settings)
+        with ThreadPoolExecutor(1) as pool:  # Each client spends a while connecting, so they do it together.
+            producer = pool.submit(clients.producer, settings, defaults=PRODUCER_DEFAULTS)
+            topics.ensure(topics.artifacts, topics.releases)
+        self._producer = producer.result()
+        self._verdicts: list[Verdict] = []
+        self._outstanding: set[str] = set()
+        self._desk: Desk | None = None
+
+    def run(self, compiled: Compiled, requests: dict[str, Request]) -> list[Verdict]:
+        served = service_is_active(self._admin, self._settings)
+        if not served or len(requests) > MANY_ARTIFACTS:
+            requests = self._without_unchanged(compiled, requests, hold=not served)
+        self._write([record for problem in compiled.problems for record in self._reject(problem)])
+        specs = {spec for name in requests for spec in compiled.declared[name]}
+        start = self._write([(f"declaration/{_digest_of(spec)}", record_of(spec)[1]) for spec in specs])
+        if requests:
+            end = self._write(self._queueing(requests, compiled))
+            # Second, so that it connects while the requests are being checked.
+            follower = self._stack.enter_context(Follower(self._settings, self._topic, start))
+            self._await(follower, served, end)
+        elif not served:
+            self._work(None, None)
+        return self._verdicts
+
+    def _without_unchanged(self, compiled: Compiled, requests: dict[str, Request], hold: bool) -> dict[str, Request]:
+        from f3.processor.releases.review.review import Reviewer
+
+        desk = self._open_desk()
+        desk.hold() if hold else desk.catch_up()
+        reviewer = Reviewer(desk.serving)
+        # These go through the queue even so: to stay in order, or to clear a rejection from the status.
+        unsettled = {ticket.name for ticket in desk.queue.tickets.values()} | desk.queue.rejections().keys()
+        left: dict[str, Request] = {}
+        for name, request in requests.items():
+            artifact, current = request.artifact, desk.serving.current(name)
+            follows = isinstance(artifact, ModelArtifact) and bool(left)
+            with suppress(InvalidArtifact):
+                if current and name not in unsettled and not follows:
+                    proposal = reviewer.review(request, compiled.declared[name])
+                    if proposal.artifact is None and not proposal.registrations:
+                        notes = tuple(proposal.notes)
+                        self._hear(Verdict(name=name, outcome="unchanged", version=current.version, notes=notes))
+                        continue
+            left[name] = request
+        return left
+
+    def _reject(self, problem: Problem) -> Iterator[KeyValue]:
+        """What does not compile is never queued, but `f3 status` should still know of it."""
+        reason = f"{problem.place}: {problem.message}" if problem.name else problem.message
+        name = problem.name[:200] if problem.name else problem.place
+        # A file's name need not be UTF-8, and a record must be.
+        name, reason = (text.encode(errors="backslashreplace").decode() for text in (name, reason))
+        verdict = Verdict(name=name, outcome="rejected", submission=self._id, reason=reason[:MAX_REASON_LENGTH])
+        self._hear(verdict)
+        if problem.name:
+            yield f"verdict/{name}", verdict.model_dump_json().encode()
+
+    def _queueing(self, requests: dict[str, Request], compiled: Compiled) -> Iterator[KeyValue]:
+        for name, request in requests.items():
+            value = request.model_dump_json().encode()
+            if len(value) > MAX_ARTIFACT_BYTES:
+                too_long = f"it is over {MAX_ARTIFACT_BYTES:,} bytes long; split it"
+                yield from self._reject(Problem(name, compiled.places[name], too_long))
+            else:
+                self._outstanding.add(name)
+                yield request_key(self._id, name), value
+
+    def _await(self, follower: Follower, served: bool, end: int) -> None:
+        while self._outstanding and served:
+            look_at = time.monotonic() + LOOK_FOR_SERVICE_SECONDS
+            while self._outstanding and time.monotonic() < look_at:
+                self._listen(follower, 0.1)
+            served = not self._outstanding or service_is_active(self._admin, self._settings)
+        if not served:
+            self._work(follower, end)
+
+    def _work(self, follower: Follower | None, end: int | None) -> None:
+        """Until this publish has its verdicts, and what others left in the queue before it has too."""
+        desk = self._open_desk()
+        desk.hold()
+        desk.catch_up()
+        if not desk.queue.tickets and not self._outstanding:
+            return
+        from f3.processor.releases.releaser import Releaser  # Brings in Arrow, which a service would spare us.
+
+        slow_at = time.monotonic() + SLOW_TRIAL_SECONDS
+        with closing(Releaser(self._settings, desk, until=end or desk.queue.offset)) as releaser:
+            while self._outstanding or releaser.busy:
+                releaser.step(0.002)
+                if releaser.is_trying and time.monotonic() > slow_at:
+                    slow_at = math.inf
+                    self._on_slow_trial()
+                if follower:
+                    self._listen(follower, 0)
+
+    def _listen(self, follower: Follower, timeout: float) -> None:
+        own = self._id.encode()
+        for record in follower.poll(timeout):
+            key, value = record.key() or b"", record.value()
+            if value is None and key.startswith(b"request/" + own):
+                # Its verdict came first, unless a later one for the name has been compacted over it.
+                name = key.decode().rpartition("/")[2]
+                if name in self._outstanding:
+                    reason = "its verdict was replaced before it could be read; see f3 history"
+                    self._hear(Verdict(name=name, outcome="rejected", reason=reason))
+            elif value and key.startswith((b"verdict/", b"progress/")) and own in value:
+                verdict = parse(Verdict, value)
+                if verdict.submission == self._id and verdict.name in self._outstanding:
+                    self._hear(verdict)
+
+    def _hear(self, verdict: Verdict) -> None:
+        if verdict.outcome != "checking":
+            self._outstanding.discard(verdict.name)
+            self._verdicts.append(verdict)
+        self._on_verdict(verdict)
+
+    def _open_desk(self) -> "Desk":
+        from f3.processor.releases.queue.catalogue_writer import Desk
+
+        self._desk = self._desk or self._stack.enter_context(Desk(self._settings))
+        return self._desk
+
+    def _write(self, records: Iterator[KeyValue] | list[KeyValue]) -> int:
+        return write(self._producer, self._settings, self._topic, records)

@@ -1,0 +1,132 @@
+"""`f3 status`: where each feature and model stands, from the catalogue, the queue and the workers' reports."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, pinned_name
+from f3.artifacts.catalogue.catalogue import key_of
+from f3.artifacts.durations import HOUR_US
+from f3.artifacts.errors import F3Error, InvalidArtifact
+from f3.artifacts.gc_pause import collector_paused
+from f3.processor.kafka import clients
+from f3.processor.kafka.reading import MissingTopic
+from f3.processor.kafka.topics import Topics
+from f3.processor.releases.checks.coverage import Coverage, Covered, spell_roughly
+from f3.processor.releases.checks.samples import Tails
+from f3.processor.releases.commands.workers import is_running, read_workers
+from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.processor.releases.queue.election import service_is_active
+from f3.processor.releases.records import Figures, now_ms
+from f3.processor.reports import WorkerReport
+from f3.processor.settings import Settings
+
+State = Literal["set aside", "rejected", "waiting", "checking", "queued", "warming", "live", "retired"]
+
+
+@dataclass
+class Standing:
+    """The state is that of the name's latest change. Whatever it is, `version` is what is served meanwhile."""
+
+    name: str
+    state: State
+    kind: str | None = None
+    version: int | None = None
+    owner: str = ""
+    reason: str = ""
+    covered: float | None = None  # The least share of any of its windows that history covers.
+    pins: dict[str, int] = field(default_factory=dict)  # The version that each model that lists it reads.
+    figures: tuple[Figures, ...] = ()
+
+
+@dataclass
+class Status:
+    service: bool = False
+    workers: list[WorkerReport] = field(default_factory=list)
+    names: dict[str, Standing] = field(default_factory=dict)
+    windows: Counter[Covered] = field(default_factory=Counter)  # How many live features have each.
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_status(settings: Settings) -> Status:
+    status = Status(workers=read_workers(settings))
+    with suppress(MissingTopic), collector_paused(), closing(Desk(settings)) as desk:
+        desk.catch_up()
+        status.service = service_is_active(clients.admin(settings), settings)
+        _add_released(status, desk)
+        _add_requested(status, desk)
+    status.names = dict(sorted(status.names.items()))
+    status.warnings += _recent_leftovers(settings)
+    return status
+
+
+def _recent_leftovers(settings: Settings) -> Iterator[str]:
+    """Whoever wonders why events bring no vectors looks here first."""
+    topics, tails = Topics(settings), Tails(settings, 10)  # Several, as some offsets hold transactions' markers.
+    for topic, what in ((topics.dead_letters, "a dead letter"), (topics.late, "late")):
+        with suppress(F3Error):  # A publisher need not have the right to read these topics.
+            last = max(reversed(tails.of(topic)), key=lambda record: record.timestamp()[1], default=None)
+            if last is not None and (now_ms() - last.timestamp()[1]) * 1000 < HOUR_US:
+                headers = dict(last.headers() or ())
+                about = {
+                    name: value.decode(errors="replace") for name, value in headers.items() if isinstance(value, bytes)
+                }
+                reason = about.get("f3.reason", "it trailed later events by more than the source's grace")
+                yield (
+                    f"in the last hour, an event of {about.get('f3.topic')!r} got no vector, "
+                    f"being {what} ({reason}); the topic {topic!r} has every such event"
+                )
+
+
+def _add_released(status: Status, desk: Desk) -> None:
+    serving = desk.serving
+    running = [report for report in status.workers if is_running(report)]
+    reached = min((report.catalogue_offset for report in running), default=None)
+    warming = {label for report in running for label in report.warming}
+    # Every worker reads the whole journal, so the one that is furthest along speaks for all.
+    informed = min(running, key=lambda report: (report.phase != "serving", report.lag_events), default=None)
+    coverage = informed and Coverage(informed.sources)
+    status.warnings += sorted({reason for report in running for reason in report.unread})
+    for name, versions in serving.catalogue.versions.items():
+        current = serving.current(name)
+        standing = status.names[name] = _standing(current or versions[max(versions)], current is not None)
+        if isinstance(current, FeatureArtifact) and coverage and (windows := coverage.of(current)):
+            status.windows.update(windows)
+            standing.covered = min(window.share for window in windows)
+            if null_for_us := max(window.null_for_us for window in windows):
+                standing.state = "warming"
+                standing.reason = f"null for {spell_roughly(null_for_us)} more: it needs history that was not kept"
+        if current and current.label in warming:
+            standing.state, standing.reason = "warming", "the workers are computing it from history"
+        elif current and reached is not None and desk.artifacts.offsets[key_of(current)] >= reached:
+            standing.state, standing.reason = "warming", "not every worker has switched to it yet"
+    for model in serving.models.values():
+        for pin in model.features or ():
+            status.names[pinned_name(pin)].pins[model.name] = serving.features[pin].version
+    for key, reason in serving.set_aside.items():
+        kind, _, label = key.partition("/")
+        name, _, number = label.partition("@") if kind in ("feature", "model") else (key, "", "")
+        standing = status.names.setdefault(name, Standing(name, "set aside"))
+        # A later version, or a retirement, puts a bad record in the past.
+        later = max(serving.catalogue.versions.get(name, [0]))
+        if not (number.isdecimal() and len(number) < 10 and int(number) < later):
+            standing.state, standing.reason = "set aside", f"{key}: {reason}"
+
+
+def _standing(artifact: Artifact, is_served: bool) -> Standing:
+    state: State = "live" if is_served else "retired"
+    return Standing(artifact.name, state, artifact.kind, artifact.version if is_served else None, artifact.owner)
+
+
+def _add_requested(status: Status, desk: Desk) -> None:
+    for name, verdict in desk.queue.rejections().items():
+        standing = status.names.setdefault(name, Standing(name, "rejected"))
+        standing.state, standing.reason, standing.figures = "rejected", verdict.reason, verdict.figures
+    for ticket in reversed(desk.queue.tickets.values()):
+        standing = status.names.setdefault(ticket.name, Standing(ticket.name, "queued"))
+        standing.state = "waiting" if ticket.is_waiting else "checking" if ticket.progress else "queued"
+        standing.reason, standing.figures = ticket.progress.reason if ticket.progress else "", ()
+        with suppress(InvalidArtifact):
+            standing.kind = standing.kind or ticket.request.artifact.kind

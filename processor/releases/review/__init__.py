@@ -1,0 +1,1 @@
+"""Decides what a release would change, from the catalogue alone. Needs no broker."""

@@ -1,0 +1,81 @@
+"""Keeps the estimated cost of what is served within the deployment's budget."""
+
+from collections.abc import Iterable
+
+from f3.artifacts.catalogue.artifact import MAX_MODEL_WIDTH, FeatureArtifact
+from f3.artifacts.errors import InvalidArtifact
+from f3.planner.compile.cost import Bill, Cost
+from f3.processor.settings import Settings
+
+LIMITS = (
+    ("cpu_us_per_event", "us of CPU", "budget_cpu_us"),
+    ("state_bytes_per_event", "bytes of state", "budget_state_bytes"),
+)
+
+
+class Load:
+    """What the served features cost together, and how many columns they fill."""
+
+    def __init__(self, features: Iterable[FeatureArtifact]) -> None:
+        self._bill = Bill()
+        self._widths: dict[str, int] = {}
+        self._columns = 0
+        self._refund = Cost()  # For the versions that admitted features replace.
+        for feature in features:
+            self.add(feature)
+
+    def add(self, feature: FeatureArtifact) -> None:
+        self._bill.add(feature)
+        if wider := self._more_columns(feature):
+            self._columns += wider
+            self._widths[feature.name] = len(feature.graph)
+
+    def admit(
+        self,
+        feature: FeatureArtifact,
+        settings: Settings,
+        *,
+        all_in_one_model: bool,
+        replaces: FeatureArtifact | None = None,
+    ) -> None:
+        """Adds the feature, or raises InvalidArtifact. Work that is done already is always admitted.
+
+        A change pays only for its growth. The Load of the next catalogue counts what is then really served.
+        """
+        cost = self._bill.quote(feature)
+        growth = Bill().quote(feature) if replaces else cost
+        before = Bill().quote(replaces) if replaces else Cost()
+        refunds = {}
+        for measure, unit, setting in LIMITS:
+            unpaid = getattr(cost, measure)
+            more = min(unpaid, max(0.0, getattr(growth, measure) - getattr(before, measure)))
+            spent = getattr(self._bill.total, measure) - getattr(self._refund, measure)
+            refunds[measure] = unpaid - more
+            if unpaid and spent + more > (budget := getattr(settings, setting)):
+                raise InvalidArtifact(
+                    f"it would add about {more:.3g} {unit} an event to the {spent:,.5g} in use, over the budget "
+                    f"of {budget:,g}; retire features, or raise F3_{setting.upper()}"
+                )
+        wider = self._more_columns(feature)
+        if all_in_one_model and wider and self._columns + wider > MAX_MODEL_WIDTH:
+            raise InvalidArtifact(
+                f"a model that reads every feature would have over {MAX_MODEL_WIDTH:,} columns; "
+                "retire features, or give that model a list"
+            )
+        self.add(feature)
+        self._refund += Cost(**refunds)
+
+    def _more_columns(self, feature: FeatureArtifact) -> int:
+        return max(0, len(feature.graph) - self._widths.get(feature.name, 0))
+
+
+def cpu_us_alone(feature: FeatureArtifact) -> float:
+    return Bill().quote(feature).cpu_us_per_event
+
+
+def check_alone(feature: FeatureArtifact, settings: Settings) -> None:
+    if (cpu_us := cpu_us_alone(feature)) > settings.budget_feature_cpu_us:
+        raise InvalidArtifact(
+            f"alone it would cost about {cpu_us:,.3g} us of CPU an event, and one feature may cost "
+            f"{settings.budget_feature_cpu_us:,g}; simplify it, or raise F3_BUDGET_FEATURE_CPU_US"
+        )

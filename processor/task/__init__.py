@@ -1,0 +1,1 @@
+"""Follows the journal and keeps a plan's state warm, with no producer and no group. Imports `journal`."""

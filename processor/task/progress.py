@@ -1,0 +1,63 @@
+"""Where the computing thread stands, as a value that the other threads can read without a lock."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from zlib import crc32
+
+import numpy as np
+
+from f3.planner.batches import Flags, Ints
+from f3.planner.opcodes import NEVER
+from f3.processor.journal.coverage import Seen
+from f3.processor.journal.merge_kernels import INPUT
+from f3.processor.journal.records import Load
+from f3.processor.journal.sequencer import Step, current_id
+from f3.processor.journal.served import Served
+from f3.processor.task.state import Recipe
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    offset: int = 0  # The state has everything in the journal below this.
+    settled: Step | None = None  # Every shard has committed it, under the plan that the state has now.
+    caught_up: bool = False  # It has read all that the journal held when it started.
+    served: Served = field(default_factory=Served)  # As of the offset.
+    recipe: Recipe | None = None  # What the state is made to; None until that is what is served.
+    past: frozenset[str] = frozenset()  # Topics that have had events.
+    owned: Flags = field(default_factory=lambda: np.zeros(1, bool))
+    topic_ids: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    inputs: np.ndarray = field(default_factory=lambda: np.empty(0, INPUT))
+    inputs_of: Mapping[str, Ints] = field(default_factory=dict)
+    surplus: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # By input: rows that wait for the others.
+    seen: Mapping[str, Seen] = field(default_factory=dict)
+    loads: tuple[Load, ...] = ()
+    clock_us: int = 0
+    # For each topic whose group holds events: the clock until which word of its being quiet would free some.
+    awaited_until_us: Mapping[str, int] = field(default_factory=dict)
+    discontinuities: int = 0
+
+    def owns(self, topic: str, partition: int) -> bool:
+        """A source partition is ingested by the owner of one shard, so one group assigns all the work."""
+        return bool(self.owned[(crc32(topic.encode()) + partition) % len(self.owned)])
+
+    def topic_id(self, topic: str) -> str:
+        return current_id(self.topic_ids, topic)
+
+    def _index(self, topic: str, partition: int) -> int | None:
+        inputs = self.inputs_of.get(topic, ())
+        return inputs[partition] if partition < len(inputs) else None
+
+    def was_ever_read(self, topic: str, partition: int) -> bool:
+        at = self._index(topic, partition)
+        return at is not None and bool(self.inputs["next_offset"][at] or self.inputs["quiet_until"][at] > -NEVER)
+
+    def surplus_of(self, topic: str, partition: int) -> int:
+        return 0 if (at := self._index(topic, partition)) is None else int(self.surplus[at])
+
+    def caught_up_topics(self) -> set[str]:
+        """Those whose every partition has been read to its end at some time."""
+        quiet = self.inputs["quiet_until"] > -NEVER
+        return {topic for topic in self.served.ingested if np.all(quiet[self.inputs_of.get(topic, [])])}
+
+    def next_offset(self, topic: str, partition: int) -> int:
+        return 0 if (at := self._index(topic, partition)) is None else int(self.inputs["next_offset"][at])

@@ -1,0 +1,64 @@
+"""Where a worker starts: the newest snapshot that will do, or else the journal's base."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from f3.artifacts.errors import F3Error
+from f3.planner.batches import Duty, Flags
+from f3.processor.journal.base import UNREADABLE, read_base
+from f3.processor.journal.sequencer import Sequencer, digest_of
+from f3.processor.kafka.clients import Unreachable
+from f3.processor.kafka.reading import Follower
+from f3.processor.kafka.topics import Topics
+from f3.processor.settings import Settings
+from f3.processor.task.plan_cache import Plans
+from f3.processor.task.snapshots import Snapshot, list_snapshots
+from f3.processor.task.state import Recipe, State
+
+log = logging.getLogger("f3.worker")
+
+
+class Start(NamedTuple):
+    """A state that has everything before the sequencer's place, made to the plan that was served there."""
+
+    sequencer: Sequencer
+    state: State
+
+
+def restore(settings: Settings, folder: Path, plans: Plans, duty: Duty, needed_from: int) -> Start:
+    """Starts no later than the order `needed_from`. Raises Unreachable."""
+    for order, path in list_snapshots(folder):
+        try:
+            snapshot = Snapshot.open(path)
+            _check_continues(settings, snapshot.sequencer)
+            if start := _from_snapshot(snapshot, plans, duty.owned, needed_from):
+                log.info("restored from the snapshot at event %d", order)
+                return start
+        except Unreachable:
+            raise
+        except UNREADABLE as error:
+            log.warning("discarded the snapshot %s: %s", path, error)
+            path.unlink(missing_ok=True)
+    base = read_base(settings)
+    served = base.sequencer.served
+    state = State(Recipe(plans.of(served), served.activation.loads), base.trimmed_until_us)
+    state.absorb(base.step(), duty.owned)
+    return Start(base.sequencer, state)
+
+
+def _from_snapshot(snapshot: Snapshot, plans: Plans, owned: Flags, needed_from: int) -> Start | None:
+    """None if it is sound, but of no use for these shards."""
+    if snapshot.sequencer.order > needed_from:
+        return None
+    plan = plans.of(snapshot.sequencer.served)
+    if any(store.sharded for store in plan.stores.values()) and snapshot.about.owned != owned.tolist():
+        return None
+    return Start(snapshot.sequencer, snapshot.read_state(plan))
+
+
+def _check_continues(settings: Settings, sequencer: Sequencer) -> None:
+    with Follower(settings, Topics(settings).journal, max(sequencer.offset - 1, 0)) as follower:
+        is_there = follower.start_offset() < sequencer.offset <= follower.end_offset()
+        if not is_there or digest_of(next(follower.catch_up(sequencer.offset)).value()) != sequencer.last_digest:
+            raise F3Error("the journal no longer has its last record")

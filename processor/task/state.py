@@ -1,0 +1,141 @@
+"""What a worker remembers of past events: their ids, and the windows' stores."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from f3.artifacts.graph.schema import TIME
+from f3.planner.batches import Duty, Events, Flags, Vectors
+from f3.planner.compile.history import Gaps
+from f3.planner.compile.plan import Plan
+from f3.planner.compile.terms import StoreKey
+from f3.planner.opcodes import NEVER
+from f3.planner.runtime.engine import Engine
+from f3.planner.state.dedupe import SeenIds
+from f3.planner.state.store import Store
+from f3.processor.journal.columns import conformed
+from f3.processor.journal.records import LOADED, OFFSET, PARTITION, Load
+from f3.processor.journal.sequencer import Step
+
+
+@dataclass(frozen=True, slots=True)
+class Shortfall:
+    """What must be read back from the journal: these stores, and the ids of these topics."""
+
+    stores: frozenset[StoreKey] = frozenset()
+    topics: frozenset[str] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.topics)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Recipe:
+    """All that decides what a state holds."""
+
+    plan: Plan
+    loads: tuple[Load, ...]
+
+    def loads_of(self, topic: str) -> list[Load]:
+        return [load for load in self.loads if load.topic == topic]
+
+    def shortfall(self, following: "Recipe", past: Collection[str]) -> Shortfall:
+        """What a state made to this recipe lacks for the other. Only topics with a past can lack anything."""
+        plan, renewed = following.plan, self.renewed_in(following)
+        stores = {*self.plan.lacks(plan), *(key for key in plan.stores if key.topic in renewed)}
+        if plan.shard_key != self.plan.shard_key:  # A worker's share is then of other keys.
+            stores.update(key for key, store in self.plan.stores.items() if store.sharded and key in plan.stores)
+        topics = {key.topic for key in stores} | {topic for topic in renewed if plan.sources[topic].id}
+        return Shortfall(frozenset(key for key in stores if key.topic in past), frozenset(topics.intersection(past)))
+
+    def renewed_in(self, following: "Recipe") -> set[str]:
+        """Topics whose events count differently."""
+        ours = self.plan.sources
+        return {
+            topic
+            for topic, spec in following.plan.sources.items()
+            if topic not in ours
+            or (ours[topic].id, ours[topic].grace_us) != (spec.id, spec.grace_us)
+            or self.loads_of(topic) != following.loads_of(topic)
+        }
+
+
+class State:
+    def __init__(self, recipe: Recipe, trimmed_until_us: Mapping[str, int], only: Shortfall | None = None) -> None:
+        self.recipe = recipe
+        self.trimmed_until_us = dict(trimmed_until_us)  # What the journal had lost when it was read.
+        self.past = frozenset(trimmed_until_us)  # Topics that have had events, whether or not the plan reads them.
+        self.engine = Engine(recipe.plan if only is None else recipe.plan.state_only(only.stores, only.topics))
+        self.seen = {topic: SeenIds(spec) for topic, spec in self.engine.plan.sources.items()}
+        self._gaps: Mapping[str, Gaps] | None = None
+
+    def adopt(self, recipe: Recipe, shortfall: Shortfall, replayed: "State | None") -> None:
+        """`replayed` has the shortfall, up to the same event as this."""
+        plan = recipe.plan
+        filled = {key: Store(key, plan.stores[key]) for key in self.recipe.plan.lacks(plan)}
+        renewed = self.recipe.renewed_in(recipe)
+        self.seen = {t: SeenIds(spec) if t in renewed else self.seen[t] for t, spec in plan.sources.items()}
+        if replayed is not None:
+            filled |= {key: replayed.engine.stores[key] for key in shortfall.stores}
+            self.seen |= {topic: replayed.seen[topic] for topic in shortfall.topics}
+            self.trimmed_until_us |= replayed.trimmed_until_us
+        self.recipe, self._gaps = recipe, None
+        self.engine.adopt(plan, filled)
+
+    def sift(self, step: Step) -> Step:
+        """The step with only the events that count. Remembers their ids, so sift a step just once."""
+        self.past, batch = self.past.union(step.batch), {}
+        for topic, spec in self.engine.plan.sources.items():
+            if events := step.batch.get(topic):
+                events = replace(events, table=conformed(events.table, spec))
+                if self.recipe.loads or events.triggers is not None:
+                    events = _only(events, _unreplaced(events, self.recipe.loads_of(topic)))
+                batch[topic] = _only(events, self.seen[topic].fresh(events.table))
+        return replace(step, batch=batch)
+
+    def run(self, step: Step, duty: Duty) -> Iterator[Vectors]:
+        """Takes a sifted step. Iterate to the end."""
+        if step.gaps is not self._gaps:
+            self._gaps = step.gaps
+            self.engine.set_gaps(self._with_own_losses(step))
+        return self.engine.run(step.batch, duty)
+
+    def absorb(self, step: Step, owned: Flags) -> None:
+        """Takes a step that has no vectors to give, for good."""
+        for _ in self.engine.run(self.sift(step).batch, Duty(owned, np.full(len(owned), NEVER))):
+            pass
+        self.expire(step.frontiers, NEVER)
+
+    def expire(self, frontiers: Mapping[str, int], settled_order: int) -> None:
+        for topic, seen in self.seen.items():
+            if (frontier_us := frontiers.get(topic, -NEVER)) > -NEVER:
+                self.engine.expire(frontier_us, settled_order, topic)
+                seen.expire(frontier_us - self.recipe.plan.retention_us(topic))
+
+    def _with_own_losses(self, step: Step) -> dict[str, Gaps]:
+        """The journal may have been trimmed between the activation and this state's reading of it."""
+        gaps = dict(step.gaps)
+        for topic, until_us in self.trimmed_until_us.items():
+            if until_us > step.served.activation.trimmed_until_us.get(topic, -NEVER):
+                gaps[topic] = replace(gaps.get(topic, Gaps()), trimmed_until_us=until_us)
+        return gaps
+
+
+def _unreplaced(events: Events, loads: list[Load]) -> Flags:
+    """At each time only one origin counts: the last load that covers it, or else the topic."""
+    times = events.table[TIME].to_numpy()
+    origins = np.where(events.table[PARTITION].to_numpy() == LOADED, events.table[OFFSET].to_numpy(), LOADED)
+    counting = np.full(len(times), LOADED)
+    for load in loads:
+        counting[(times >= load.from_us) & (times < load.until_us)] = load.id
+    flags: Flags = origins == counting
+    return flags
+
+
+def _only(events: Events, kept: Flags) -> Events:
+    if kept.all():
+        return events
+    return Events(
+        events.table.filter(kept), events.order[kept], None if events.triggers is None else events.triggers[kept]
+    )

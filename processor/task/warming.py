@@ -1,0 +1,126 @@
+"""Fills the stores that a new plan lacks by replaying the journal, while the old plan serves."""
+
+import logging
+from collections.abc import Callable
+from threading import Lock
+
+import numpy as np
+
+from f3.planner.batches import Flags
+from f3.processor.journal.base import read_base
+from f3.processor.journal.reading import JournalReader
+from f3.processor.kafka.clients import Unreachable
+from f3.processor.kafka.reading import MissingOffset
+from f3.processor.settings import Settings
+from f3.processor.task.state import Recipe, Shortfall, State
+from f3.processor.threads import Background
+
+NEARLY_THERE_RECORDS = 4
+
+log = logging.getLogger("f3.worker")
+
+
+class Warmer(Background):
+    """Follows the journal up to `limit()`, the offset that the serving state has reached, and never beyond."""
+
+    def __init__(
+        self, settings: Settings, recipe: Recipe, shortfall: Shortfall, owned: Flags, limit: Callable[[], int]
+    ) -> None:
+        super().__init__()
+        self.recipe, self.shortfall, self.owned = recipe, shortfall, owned
+        self._settings, self._limit = settings, limit
+        self.state: State | None = None
+        self.first_offset = 0
+        self.offset = -1  # The state has everything below this. It is left alone while this equals the limit.
+        self.is_warm = False
+        log.info("warming %d stores of %s", len(shortfall.stores), ", ".join(sorted(shortfall.topics)))
+        self.start()
+
+    def supplies(self, recipe: Recipe, shortfall: Shortfall, owned: Flags) -> bool:
+        if not (shortfall.stores <= self.shortfall.stores and shortfall.topics <= self.shortfall.topics):
+            return False
+        own = self.recipe.shortfall(recipe, shortfall.topics)
+        same_keys = np.array_equal(owned, self.owned) or not any(
+            self.recipe.plan.stores[k].sharded for k in shortfall.stores
+        )
+        return (
+            same_keys
+            and own.stores.isdisjoint(shortfall.stores)
+            and shortfall.topics.isdisjoint(self.recipe.renewed_in(recipe))
+        )
+
+    def _run(self) -> None:
+        start = None
+        while not self._stopping.is_set():
+            try:
+                return self._replay()
+            except Unreachable as error:
+                log.warning("warming waits for Kafka: %s", error)
+                self._stopping.wait(1)
+            except MissingOffset:
+                if start == self.first_offset:  # It was not trimming that took it.
+                    raise
+                start = self.first_offset
+
+    def _replay(self) -> None:
+        self.offset, self.is_warm = -1, False
+        base = read_base(self._settings)
+        self.state = state = State(self.recipe, base.trimmed_until_us, self.shortfall)
+        self.first_offset = base.sequencer.offset
+        state.absorb(base.step(), self.owned)
+        with JournalReader(self._settings, base.sequencer) as reader:
+            while True:
+                self.offset, limit = base.sequencer.offset, self._limit()
+                if self._stopping.is_set():  # Asked after the limit, which moves on once the stores have been taken.
+                    return
+                self.is_warm |= self.offset + NEARLY_THERE_RECORDS >= limit
+                if self.offset >= limit:
+                    self._stopping.wait(0.002)
+                    continue
+                for step in reader.steps(0.05, limit):
+                    state.absorb(step, self.owned)
+                self.is_warm |= base.sequencer.offset >= limit
+
+
+class Warming:
+    """The planner's warmer, and the one that the computing thread has claimed for a plan that is now due."""
+
+    def __init__(self, settings: Settings, limit: Callable[[], int]) -> None:
+        self._settings, self._limit = settings, limit
+        self._lock = Lock()
+        self.warmer: Warmer | None = None
+        self._claimed: Warmer | None = None
+
+    def start(self, recipe: Recipe, shortfall: Shortfall, owned: Flags) -> None:
+        self._replace(Warmer(self._settings, recipe, shortfall, owned, self._limit))
+
+    def finished(self) -> Warmer | None:
+        """The planner's warmer, if it has caught up. Raises what that raised."""
+        if warmer := self.warmer:
+            warmer.check()
+        return warmer if warmer and warmer.is_warm else None
+
+    def drop(self) -> None:
+        self._replace(None)
+
+    def _replace(self, warmer: Warmer | None) -> None:
+        with self._lock:
+            if self.warmer:
+                self.warmer.stop()
+            self.warmer = warmer
+
+    def claim(self, recipe: Recipe, shortfall: Shortfall, owned: Flags) -> Warmer:
+        """A warmer for this, which is the planner's if that will do. Raises what it raised."""
+        if not (self._claimed and self._claimed.supplies(recipe, shortfall, owned)):
+            self.drop_claimed()
+            with self._lock:
+                if self.warmer and self.warmer.supplies(recipe, shortfall, owned):
+                    self._claimed, self.warmer = self.warmer, None
+            self._claimed = self._claimed or Warmer(self._settings, recipe, shortfall, owned, self._limit)
+        self._claimed.check()
+        return self._claimed
+
+    def drop_claimed(self) -> None:
+        if self._claimed:
+            self._claimed.stop()
+        self._claimed = None

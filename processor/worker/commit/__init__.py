@@ -1,0 +1,1 @@
+"""Writes vectors and side outputs in transactions, with the positions of the worker's shards."""

@@ -1,0 +1,133 @@
+"""Which output shards this worker owns, and how far each has been committed.
+
+The shards are the partitions of a topic that the workers' group subscribes to. A shard's position is the first
+order that has not been emitted. It is the metadata of the group's offset, which is what fences a former owner.
+Kafka forgets an idle group's offsets after a week, so each position is also written to the topic.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Literal
+
+import numpy as np
+from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
+
+from f3.artifacts.catalogue.artifact import parse_versioned
+from f3.artifacts.errors import F3Error, InvalidArtifact
+from f3.artifacts.graph.schema import Record, checked
+from f3.planner.batches import Duty
+from f3.planner.opcodes import NEVER
+from f3.processor.journal.records import Count
+from f3.processor.kafka import clients
+from f3.processor.kafka.reading import HANGING_ADVICE, read_all
+from f3.processor.kafka.topics import Topics
+from f3.processor.settings import Settings
+
+COMMITTED_TIMEOUT_SECONDS = 3.0
+
+
+class Positions(Record):
+    format_version: Literal[1] = 1
+    deployment: str
+    orders: dict[int, Count]  # By shard.
+
+
+class Shards:
+    def __init__(self, settings: Settings, count: int) -> None:
+        self._settings, self.count = settings, count
+        self.topic, self.group = Topics(settings).shards, Topics(settings).group("workers")
+        self._consumer = self._connect()
+        self._member: str | None = None  # The group's name for this worker when it was given its shards.
+        self.assigned: set[int] = set()
+        self.has_joined = self.has_heard = False
+        self.emit_from: dict[int, int] = {}  # For the assigned shards whose position has been read.
+        self.committed = dict.fromkeys(range(count), 0)  # For all, as last heard. Never too high.
+        self.deployments: set[str] = set()  # Those that the positions belong to.
+
+    def _connect(self) -> Consumer:
+        fixed = {"group.id": self.group, "partition.assignment.strategy": "cooperative-sticky"}
+        # A worker that is stuck loses its shards after this long.
+        return clients.consumer(self._settings, fixed, defaults={"max.poll.interval.ms": 60_000})
+
+    def join(self) -> None:
+        self.has_joined = True
+        self._consumer.subscribe([self.topic], on_assign=self._assign, on_revoke=self._revoke, on_lost=self._revoke)
+
+    def poll(self) -> None:
+        """Applies changes of ownership. Nothing need be committed first: the group refuses a stale commit."""
+        while self.has_joined and (message := self._consumer.poll(0)) is not None:
+            if (error := message.error()) and (error.fatal() or error.name().endswith("AUTHORIZATION_FAILED")):
+                raise clients.failure(self._settings, f"stay in the group {self.group!r}", error)
+
+    def membership(self) -> bytes | None:
+        """What a commit shows the group, which refuses it if it is stale. None if the shards have been lost.
+
+        A member that has been thrown out has an empty membership, which Kafka would not refuse. One that was
+        thrown out in the middle of a rebalance is not even told, and rejoins as if it still had its shards.
+        """
+        member, membership = self._member, self._consumer.consumer_group_metadata()
+        self.poll()
+        current = self._consumer.memberid()
+        if self.assigned and not (current and current == self._member):
+            self._consumer.close()
+            self._consumer, self.assigned, self.emit_from = self._connect(), set(), {}
+            self.join()
+        return membership if member and member == current else None
+
+    def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        for partition in partitions:
+            partition.offset = OFFSET_END
+        consumer.incremental_assign(partitions)
+        consumer.pause(partitions)
+        if not self.assigned:
+            self._member = consumer.memberid()
+        self.assigned |= {partition.partition for partition in partitions if partition.partition < self.count}
+        self.has_heard = True
+
+    def _revoke(self, _: Consumer, partitions: list[TopicPartition]) -> None:
+        self.assigned -= {partition.partition for partition in partitions}
+        self.emit_from = {shard: order for shard, order in self.emit_from.items() if shard in self.assigned}
+
+    def read_positions(self, shards: Collection[int]) -> None:
+        """Waits for a former owner's open transaction. Raises Unreachable if that takes long."""
+        wanted = [TopicPartition(self.topic, shard) for shard in shards]
+        try:
+            found = self._consumer.committed(wanted, timeout=COMMITTED_TIMEOUT_SECONDS)
+        except KafkaException as error:
+            if error.args[0].name().endswith("AUTHORIZATION_FAILED"):
+                raise clients.failure(self._settings, f"read the group {self.group!r}", error) from None
+            raise self._unknown(error.args[0]) from None
+        if failed := [partition.error for partition in found if isinstance(partition.error, KafkaError)]:
+            raise self._unknown(failed[0])
+        stored = [partition.metadata.encode() for partition in found if partition.metadata]
+        if len(stored) < len(wanted):
+            stored += [record.value() or b"" for record in read_all(self._settings, self.topic)]
+        self.hear(stored)
+        self.emit_from |= {shard: self.committed[shard] for shard in shards if shard in self.assigned}
+
+    def _unknown(self, error: KafkaError) -> clients.Unreachable:
+        return clients.Unreachable(
+            f"the positions of group {self.group!r} are not known yet ({error.str()}); {HANGING_ADVICE}"
+        )
+
+    def hear(self, stored: Iterable[bytes]) -> None:
+        for raw in filter(None, stored):
+            try:
+                positions = checked(Positions, parse_versioned(raw))
+            except InvalidArtifact as error:
+                raise F3Error(f"cannot read a shard's position in {self.topic!r}: {error}") from None
+            if positions.deployment:  # History can be loaded, and passed, before the first plan names it.
+                self.deployments.add(positions.deployment)
+            self.note_committed(positions.orders)
+
+    def note_committed(self, orders: dict[int, int]) -> None:
+        self.committed |= {
+            shard: max(order, self.committed[shard]) for shard, order in orders.items() if shard in self.committed
+        }
+
+    def duty(self) -> Duty:
+        emit_from = np.full(self.count, NEVER)
+        emit_from[list(self.emit_from)] = list(self.emit_from.values())
+        return Duty(emit_from != NEVER, emit_from)
+
+    def close(self) -> None:
+        self._consumer.close()

@@ -1,0 +1,75 @@
+"""The records for events that get no vector: late events and dead letters."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from f3.artifacts.graph.schema import ID, TIME
+from f3.planner.batches import Duty, Events, Flags
+from f3.processor import metrics
+from f3.processor.codecs.events.columns import ARROW_TYPES
+from f3.processor.journal.records import LOADED, OFFSET, PARTITION
+from f3.processor.journal.sequencer import Step
+
+FORMAT_VERSION = "1"
+REASONS = ("unparseable", "tombstone", "no usable time", "ahead of the clock", "too large", "no key")
+
+
+class Leftover(NamedTuple):
+    key: bytes | None
+    value: Any
+    headers: dict[str, str]
+    counter: tuple[Any, ...]  # A metric and its labels.
+
+
+def late_events(step: Step, duty: Duty) -> Iterator[Leftover]:
+    for topic, events in step.batch.items():
+        if events.triggers is not None and topic in step.served.sources and step.served.sources[topic].key is None:
+            late = ~events.triggers & (events.table[PARTITION].to_numpy() != LOADED) & _is_due(events, duty)
+            for row in _with_plain_times(events.table.filter(late)).to_pylist():
+                yield Leftover(None, _as_json(row), _origin(topic, row), (metrics.LATE, topic))
+
+
+def dead_letters(step: Step, duty: Duty) -> Iterator[Leftover]:
+    for topic, events in step.dead:
+        for row in events.table.filter(_is_due(events, duty)).to_pylist():
+            yield _dead_letter(topic, row, row["key"], row["value"], row["reason"])
+
+
+def unsendable(topic: str, event: pa.Table, reason: str) -> Leftover:
+    """Its bytes are in the source, at the offset in the headers."""
+    (row,) = event.select([PARTITION, OFFSET]).to_pylist()
+    return _dead_letter(topic, row, None, None, f"too large: {reason}")
+
+
+def _dead_letter(topic: str, row: dict[str, Any], key: bytes | None, value: bytes | None, reason: str) -> Leftover:
+    kind = reason.partition(":")[0]
+    counter = metrics.DEAD_LETTERS, topic, kind if kind in REASONS else REASONS[0]
+    return Leftover(key, value, _origin(topic, row) | {"f3.reason": reason}, counter)
+
+
+def _is_due(events: Events, duty: Duty) -> Flags:
+    due: Flags = events.order >= duty.emit_from[np.mod(events.order, len(duty.emit_from))]
+    return due
+
+
+def _origin(topic: str, row: dict[str, Any]) -> dict[str, str]:
+    return {
+        "f3.format": FORMAT_VERSION,
+        "f3.topic": topic,
+        "f3.partition": str(row[PARTITION]),
+        "f3.offset": str(row[OFFSET]),
+    }
+
+
+def _with_plain_times(table: pa.Table) -> pa.Table:
+    plain = {ARROW_TYPES["time"]: pa.int64(), pa.list_(ARROW_TYPES["time"]): pa.list_(pa.int64())}
+    return table.cast(pa.schema([(field.name, plain.get(field.type, field.type)) for field in table.schema]))
+
+
+def _as_json(row: dict[str, Any]) -> bytes:
+    fields = {path: value for path, value in row.items() if not path.startswith("$")}
+    return orjson.dumps({"id": row.get(ID), "time_us": row[TIME], "fields": fields})

@@ -1,0 +1,113 @@
+"""Gathers one source's decoded messages into the journal's next record."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+from confluent_kafka import Message
+
+from f3.artifacts.errors import F3Error
+from f3.artifacts.graph.schema import TIME, SourceSpec
+from f3.processor import metrics
+from f3.processor.codecs.decoder import Decoder
+from f3.processor.codecs.events.limits import SECONDS_ADVICE, seem_to_be_seconds
+from f3.processor.codecs.registry import Registry
+from f3.processor.journal.columns import with_origin
+from f3.processor.journal.records import DEAD_SCHEMA, Ingested, Part, write_record, write_table
+
+# A record is written once it passes the first. With one more addition it is still below Kafka's limit for it.
+FULL_BYTES = 4 << 20
+MAX_ADDITION_BYTES = 10 << 20
+MAX_DEAD_BYTES = 4 << 20  # Of a dead letter's key, and of its value.
+
+
+class TimesInSeconds(F3Error):
+    """A source's first events are left in its topic, since the journal would keep their wrong times."""
+
+
+class Batcher:
+    def __init__(self, spec: SourceSpec, registry: Registry) -> None:
+        self.spec = spec
+        self._decoder = Decoder(spec, registry)
+        self._events: list[pa.Table] = []
+        self._dead: list[pa.Table] = []
+        self._bytes = self.count = 0
+        self.may_count_seconds = True  # A source that is published before its first event has had no trial.
+        self._ingested = metrics.INGESTED.labels(spec.topic)
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= FULL_BYTES
+
+    def add(self, messages: Sequence[Message]) -> Iterator[dict[int, int]]:
+        """After each addition, yields the offsets that it reached, by partition.
+
+        Raises RegistryUnavailable or TimesInSeconds, after which the rest can be added again.
+        """
+        decoded = self._decoder.decode(messages, time.time_ns() // 1000)
+        table, kept, reasons = decoded.table, decoded.kept, decoded.dead
+        if self.may_count_seconds and len(table):
+            if seem_to_be_seconds(table[TIME], self.spec.time_unit):
+                raise TimesInSeconds(f"{self.spec.time!r} {SECONDS_ADVICE}, after retiring what reads the source")
+            self.may_count_seconds = False
+        if table.get_total_buffer_size() + sum(_size(messages[at]) for at, _ in reasons) > MAX_ADDITION_BYTES:
+            if len(messages) > 1:
+                yield from self.add(messages[: len(messages) // 2])
+                yield from self.add(messages[len(messages) // 2 :])
+                return
+            too_large = f"too large: its fields take over {MAX_ADDITION_BYTES >> 20} MiB once decoded"
+            table, kept, reasons = table[:0], kept[:0], reasons or [(0, too_large)]
+        partitions = np.fromiter(map(Message.partition, messages), np.int32, len(messages))
+        offsets = np.fromiter(map(Message.offset, messages), np.int64, len(messages))
+        added = [(self._events, with_origin(table, partitions[kept], offsets[kept]))]
+        if reasons:
+            added.append((self._dead, _dead_letters([(messages[at], reason) for at, reason in reasons])))
+        for tables, one in added:
+            if len(one):
+                tables.append(one)
+                self._bytes += one.get_total_buffer_size()
+        self.count += len(messages)
+        self._ingested.inc(len(messages))
+        for path, count in decoded.ill_typed.items():
+            metrics.ILL_TYPED.labels(self.spec.topic, path).inc(count)
+        run_ends = np.append(np.flatnonzero(partitions[1:] != partitions[:-1]), len(messages) - 1)
+        yield dict(zip(partitions[run_ends].tolist(), (offsets[run_ends] + 1).tolist(), strict=True))
+
+    def take_record(self, partitions: int, parts: list[Part], topic_id: str, clock_us: int, live_from_us: int) -> bytes:
+        events, dead = (
+            write_table(pa.concat_tables(tables)) if tables else b"" for tables in (self._events, self._dead)
+        )
+        self._events, self._dead, self._bytes, self.count = [], [], 0, 0
+        header = Ingested(
+            topic=self.spec.topic,
+            topic_id=topic_id,
+            partitions=partitions,
+            parts=tuple(parts),
+            clock_us=clock_us,
+            live_from_us=live_from_us,
+            events_bytes=len(events),
+        )
+        return write_record(header, events, dead)
+
+
+def _size(message: Message) -> int:
+    return len(message) + len(message.key() or b"") + 1024
+
+
+def _dead_letters(letters: list[tuple[Message, str]]) -> pa.Table:
+    rows = []
+    for message, reason in letters:
+        key, value = message.key(), message.value()
+        if max(len(key or b""), len(value or b"")) > MAX_DEAD_BYTES:
+            reason += f" (only its first {MAX_DEAD_BYTES >> 20} MiB are kept here)"
+        rows.append(
+            (
+                message.partition(),
+                message.offset(),
+                reason,
+                key and key[:MAX_DEAD_BYTES],
+                value and value[:MAX_DEAD_BYTES],
+            )
+        )
+    return pa.table(list(zip(*rows, strict=True)), schema=DEAD_SCHEMA)

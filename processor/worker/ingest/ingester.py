@@ -1,0 +1,185 @@
+"""Writes what this worker fetches of the sources to the journal, with marks for partitions that have no more.
+
+It needs no transaction: each record names the offsets that it covers, and readers take only what continues
+a partition. So it simply starts wherever the journal says that a partition stands.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+
+from confluent_kafka import KafkaError, Message
+
+from f3.artifacts.durations import SECOND_US
+from f3.planner.opcodes import NEVER
+from f3.processor.codecs.registry import Registry, RegistryUnavailable
+from f3.processor.journal.reading import WRITING
+from f3.processor.journal.records import Part, write_record
+from f3.processor.journal.served import Served
+from f3.processor.kafka import clients
+from f3.processor.kafka.topics import Topics
+from f3.processor.settings import Settings
+from f3.processor.task.progress import Progress
+from f3.processor.threads import Background
+from f3.processor.worker.ingest.batcher import Batcher, TimesInSeconds
+from f3.processor.worker.ingest.fetcher import MESSAGES_AT_ONCE, Cursor, Fetcher
+from f3.processor.worker.ingest.source_ids import Identities
+from f3.processor.worker.monitor.cluster import Input, Watcher
+
+MESSAGES_PER_RECORD = 16_384
+MAX_UNCOMPUTED = 49_152  # Back-pressure: messages that are in the journal, but not yet in the state.
+# Each record has a fixed cost for every reader, so the busier the sources, the longer messages gather for one.
+RECORD_GAP_SECONDS, GAP_SECONDS_PER_MESSAGE, MAX_GAP_SECONDS = 0.003, 8e-6, 0.012
+MARK_GAP_SECONDS = 0.05
+
+log = logging.getLogger("f3.worker")
+
+
+class Ingester(Background):
+    def __init__(self, settings: Settings, progress: Callable[[], Progress], watcher: Watcher) -> None:
+        super().__init__()
+        self._settings, self._topics = settings, Topics(settings)
+        self._progress, self._watcher = progress, watcher
+        self._producer = clients.producer(settings, defaults=WRITING)
+        self._registry = Registry(settings)
+        self._identities = Identities(settings, watcher.admin)
+        self._fetcher = Fetcher(settings, progress, self._identities, watcher)
+        self._cursors = self._fetcher.cursors
+        self._batchers: dict[str, Batcher] = {}
+        self._served: Served | None = None  # What the batchers were made for.
+        self.unread: dict[str, str] = {}  # Why each topic that rests does.
+        self._clock_ahead_us = 0
+        self._written_at = 0.0
+        self._was_drained = False
+
+    @property
+    def uncomputed(self) -> int:
+        progress = self._progress()
+        return sum(max(c.written - progress.next_offset(*source), 0) for source, c in list(self._cursors.items()))
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping.is_set():
+                progress = self._progress()
+                self._reconcile(progress)
+                self._was_drained = False
+                if self.uncomputed < MAX_UNCOMPUTED:
+                    self._consume(0.05 if progress.owned.all() and self._cursors else 0.004)
+                else:
+                    time.sleep(0.002)
+                self._write(self._progress())
+                self._producer.poll(0)
+            self._producer.flush(2)
+        finally:
+            self._fetcher.close()
+
+    def _reconcile(self, progress: Progress) -> None:
+        self._follow_declarations(progress)
+        specs = progress.served.ingested if progress.caught_up else {}
+        for topic in specs:
+            if topic in progress.seen:  # Perhaps by another worker. From then on, such a time is only a wild one.
+                self._batchers[topic].may_count_seconds = False
+        self._identities.follow(specs)
+        for identity in self._identities.news(progress):
+            self._append(write_record(identity))
+        self._fetcher.follow(progress, specs)
+        for topic in self.unread.keys() - {topic for topic, _ in self._cursors} if self.unread else ():
+            del self.unread[topic]
+
+    def _follow_declarations(self, progress: Progress) -> None:
+        if progress.served is self._served or not progress.caught_up:
+            return
+        self._served = progress.served
+        for topic, spec in progress.served.ingested.items():
+            former = self._batchers.get(topic)
+            if former is None or former.spec != spec:
+                if former and former.count:
+                    self._write_topic(progress, topic, marks_only=False)
+                self._batchers[topic] = Batcher(spec, self._registry)
+                self._batchers[topic].may_count_seconds = topic not in progress.seen
+
+    def _consume(self, timeout: float) -> None:
+        count = 0
+        while count < MESSAGES_PER_RECORD and not any(batcher.is_full for batcher in self._batchers.values()):
+            taken, by_topic, notices = self._fetcher.take(timeout)
+            self._follow_declarations(self._progress())  # A plan that came during the wait may read more fields.
+            for topic, messages in by_topic.items():
+                self._accept(topic, messages)
+            for notice in notices:
+                self._fetcher.heed(notice)
+            count, timeout = count + taken, 0
+            if taken < MESSAGES_AT_ONCE:
+                gap = min(RECORD_GAP_SECONDS + count * GAP_SECONDS_PER_MESSAGE, MAX_GAP_SECONDS)
+                if count and (rest := self._written_at + gap - time.monotonic()) > 0:
+                    time.sleep(rest)
+                    continue
+                self._was_drained = True
+                return
+
+    def _accept(self, topic: str, messages: list[Message]) -> None:
+        try:
+            for positions in self._batchers[topic].add(messages):
+                for partition, position in positions.items():
+                    self._cursors[topic, partition].position = position
+                if self._batchers[topic].is_full:
+                    self._write_topic(self._progress(), topic, marks_only=False)
+            self.unread.pop(topic, None)
+        except (RegistryUnavailable, TimesInSeconds) as error:
+            self.unread[topic] = f"topic {topic!r} waits: {error}"
+            log.warning("%s", self.unread[topic])
+            self._fetcher.rest(topic)
+
+    def _write(self, progress: Progress) -> None:
+        topics = {topic for topic, _ in self._cursors}
+        with_events = {topic for topic in topics if self._batchers[topic].count}
+        for group in progress.served.activation.groups:
+            for topic in topics.intersection(group):
+                if topic in with_events or not with_events.isdisjoint(group) or self._has_news(progress, topic):
+                    self._write_topic(progress, topic, marks_only=topic not in with_events)
+        for topic in with_events:
+            if self._batchers[topic].count:  # It has just left the plan.
+                self._write_topic(progress, topic, marks_only=False)
+
+    def _has_news(self, progress: Progress, topic: str) -> bool:
+        """Whether a mark is worth writing: an idle deployment writes nothing."""
+        awaited_us, now = progress.awaited_until_us.get(topic, -NEVER), time.monotonic()
+        is_due = now - self._written_at > (RECORD_GAP_SECONDS if awaited_us <= progress.clock_us else MARK_GAP_SECONDS)
+        for source, cursor in self._cursors.items() if is_due else ():
+            if source[0] == topic and (
+                cursor.position > cursor.written
+                or ((cursor.marked_us == -NEVER or cursor.marked_us < awaited_us) and self._is_at_end(source, cursor))
+            ):
+                return True
+        return False
+
+    def _is_at_end(self, source: Input, cursor: Cursor) -> bool:
+        return self._fetcher.is_at_end(source, cursor, self._was_drained)
+
+    def _write_topic(self, progress: Progress, topic: str, marks_only: bool) -> None:
+        wall_us = time.time_ns() // 1000
+        self._clock_ahead_us = max(self._clock_ahead_us, progress.clock_us - wall_us)
+        clock_us, parts = wall_us + self._clock_ahead_us, []
+        for source, cursor in self._cursors.items():
+            if source[0] == topic and ((at_end := self._is_at_end(source, cursor)) or cursor.position > cursor.written):
+                parts.append(Part(source[1], cursor.written, cursor.position, at_end))
+                cursor.written, cursor.marked_us = cursor.position, clock_us if at_end else -NEVER
+                cursor.is_new = False
+        if parts or not marks_only:
+            partitions = max(self._fetcher.partitions(progress, topic), *(part.partition + 1 for part in parts))
+            id, live_from_us = self._fetcher.ids[topic], wall_us - 60 * SECOND_US
+            if self._is_backlog(topic, parts):
+                live_from_us = 0
+            self._append(self._batchers[topic].take_record(partitions, parts, id, clock_us, live_from_us))
+
+    def _is_backlog(self, topic: str, parts: list[Part]) -> bool:
+        """Events that have lain in Kafka for a second have done their waiting for other partitions to catch up."""
+        ends = self._watcher.former_ends.offsets
+        return all(part.end <= ends.get((topic, part.partition), -1) for part in parts if part.start < part.end)
+
+    def _append(self, record: bytes) -> None:
+        self._producer.produce(self._topics.journal, record, partition=0, on_delivery=self._refuse)
+        self._written_at = time.monotonic()
+
+    def _refuse(self, error: KafkaError | None, _: Message) -> None:
+        if error is not None:
+            raise clients.failure(self._settings, f"write to topic {self._topics.journal!r}", error)

@@ -1,0 +1,1 @@
+"""Watches the cluster, reports the worker's status and trims the journal."""

@@ -1,0 +1,86 @@
+"""Writes the worker's report to the status topic."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from threading import Event
+
+from f3.planner.opcodes import NEVER
+from f3.processor import metrics
+from f3.processor.journal.coverage import gaps_of
+from f3.processor.kafka import clients
+from f3.processor.kafka.topics import Topics
+from f3.processor.reports import REPORT_EVERY_SECONDS, SourceCoverage, WorkerReport
+from f3.processor.settings import Settings
+from f3.processor.task.progress import Progress
+from f3.processor.threads import Background
+from f3.processor.worker.monitor.cluster import Watcher
+from f3.processor.worker.rollout.rollout import Planner
+
+MAX_WARMING_REPORTED = 50_000
+
+
+class Reporter(Background):
+    def __init__(
+        self,
+        settings: Settings,
+        worker_id: str,
+        progress: Callable[[], Progress],
+        planner: Planner,
+        watcher: Watcher,
+        unread: Mapping[str, str],
+        news: Event,
+    ) -> None:
+        super().__init__()
+        self._topic, self._worker_id = Topics(settings).status, worker_id
+        self._progress, self._planner, self._watcher, self._news = progress, planner, watcher, news
+        self._unread = unread
+        self._producer = clients.producer(settings, defaults={"linger.ms": 0, "message.timeout.ms": 10_000})
+
+    def stop(self, patience: float = 0.0) -> None:
+        self._stopping.set()
+        self._news.set()
+        super().stop(patience)
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            self._send(self._report().model_dump_json().encode())
+            self._news.wait(REPORT_EVERY_SECONDS)
+            self._news.clear()
+        self._send(None)
+        self._producer.flush(2)
+
+    def _send(self, report: bytes | None) -> None:
+        with suppress(BufferError):
+            self._producer.produce(self._topic, report, self._worker_id, partition=0)
+        self._producer.poll(0)
+
+    def _report(self) -> WorkerReport:
+        # Read first, so that the plan is at least as new as the offset.
+        offset, warming = self._planner.settled
+        progress = self._progress()
+        served = progress.served
+        sources = {topic: SourceCoverage() for topic in served.sources}
+        for topic, seen in progress.seen.items():
+            gaps = gaps_of(topic, seen, served.activation)
+            loaded = (load.from_us for load in served.activation.loads if load.topic == topic)
+            sources[topic] = SourceCoverage(
+                first_us=min([seen.first_us, *loaded]),
+                latest_us=seen.latest_us,
+                trimmed_until_us=None if gaps.trimmed_until_us == -NEVER else gaps.trimmed_until_us,
+                missing_until_us=dict(gaps.missing_until_us),
+            )
+        metrics.WARMING.set(len(warming))
+        return WorkerReport(
+            worker=self._worker_id,
+            at_ms=time.time_ns() // 1_000_000,
+            phase="serving" if progress.caught_up else "restoring",
+            plan=served.id,
+            catalogue_offset=offset,
+            warming=warming[:MAX_WARMING_REPORTED],
+            features=served.feature_count,
+            shards=tuple(progress.owned.nonzero()[0].tolist()),
+            lag_events=self._watcher.lag_events,
+            sources=sources,
+            unread=tuple(self._unread.values()),
+        )

@@ -1,0 +1,1 @@
+"""Follows the catalogue, builds and warms the next plan, and proposes its activation."""

@@ -1,0 +1,215 @@
+"""Follows the catalogue, builds and warms the next plan off the event path, and then proposes its activation."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+from uuid import uuid4
+
+from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact
+from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.errors import F3Error
+from f3.artifacts.gc_pause import collector_paused
+from f3.planner.compile.lowering import lower
+from f3.planner.compile.plan import Plan
+from f3.planner.compile.store_plans import plan_stores
+from f3.planner.compile.terms import answers_of
+from f3.processor import metrics
+from f3.processor.catalogue.follower import CatalogueFollower
+from f3.processor.journal.reading import WRITING
+from f3.processor.journal.served import Served
+from f3.processor.kafka import clients
+from f3.processor.kafka.topic_ids import Described
+from f3.processor.kafka.topics import Topics, partition_count
+from f3.processor.kafka.writing import write
+from f3.processor.settings import Settings
+from f3.processor.task.plan_cache import Plans
+from f3.processor.task.progress import Progress
+from f3.processor.task.state import Recipe, Shortfall
+from f3.processor.task.warming import Warming
+from f3.processor.threads import Background, giving_way
+from f3.processor.worker.rollout.proposals import Proposal, joining_topics, labels_lacking, propose, without_waiting
+from f3.processor.worker.rollout.vector_topics import Destinations
+
+RETRY_SECONDS = 5.0
+
+log = logging.getLogger("f3.worker")
+
+
+class Planner(Background):
+    """Every worker has one. The journal takes the first proposal, and all workers switch at that record."""
+
+    def __init__(
+        self, settings: Settings, shards: Described, progress: Callable[[], Progress], on_settled: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self._settings, self._shards = settings, shards
+        self._progress, self._on_settled = progress, on_settled
+        self._producer = clients.producer(settings, defaults=WRITING | {"delivery.report.only.error": False})
+        self.plans, self.destinations = Plans(), Destinations(settings, self._producer)
+        self.warming = Warming(settings, lambda: progress().offset)
+        self.wanted_plan: Plan | None = None  # While it waits for history, which must not be trimmed.
+        # Every record of the catalogue below the offset is served, set aside, or among these labels, which wait.
+        self.settled: tuple[int, tuple[str, ...]] = 0, ()
+        self._wanted = Lineup()
+        self._set_aside: dict[str, str] = {}
+        self._shard_key = settings.shard_key  # To propose once, if the deployment has another.
+        self._proposed = Served(), 0.0  # On top of what, and when.
+        self._is_resolved = self._is_catalogue_lost = False
+        self._considered: object = None
+
+    def _run(self) -> None:
+        follower = None
+        try:
+            while not self._stopping.is_set():
+                try:
+                    follower = follower or CatalogueFollower(self._settings)
+                    follower.catch_up()
+                    while not self._stopping.is_set():
+                        self._turn(follower)
+                except clients.Unreachable as error:
+                    log.warning("planning waits for Kafka: %s", error)
+                    self._is_resolved = False
+                    self._stopping.wait(1)
+        finally:
+            self.warming.drop()
+            if follower:
+                follower.close()
+
+    def _turn(self, follower: CatalogueFollower) -> None:
+        if follower.poll(0.01):
+            self._is_resolved = False
+        progress = self._progress()
+        self._check_catalogue(follower, progress.served)
+        if progress.recipe is None or not self._may_propose(progress, follower.offset):
+            return
+        if not self._is_resolved:
+            with giving_way():
+                self._resolve(follower, progress.served)
+        waiting = self.settled[1]
+        if (circumstances := self._circumstances(progress)) != self._considered:
+            self._considered = None
+            with giving_way():
+                proposal, waiting = self._consider(progress, progress.recipe, follower.offset)
+                if proposal:
+                    self._submit(progress, proposal)
+                    return
+            self._considered = circumstances
+        if self.settled != (follower.offset, waiting):
+            self.settled = follower.offset, waiting
+            self._on_settled()
+
+    def _check_catalogue(self, follower: CatalogueFollower, served: Served) -> None:
+        needed = served.activation.catalogue_offset
+        if follower.offset < needed and not self._is_catalogue_lost:
+            follower.catch_up()  # Mostly another worker was just quicker.
+            self._is_resolved, self._is_catalogue_lost = False, follower.offset < needed
+            if self._is_catalogue_lost:
+                log.error(
+                    "topic %r was deleted or truncated, so the last plan serves and releases have no effect; "
+                    "start anew under another F3_NAMESPACE",
+                    Topics(self._settings).artifacts,
+                )
+
+    def _may_propose(self, progress: Progress, catalogue_offset: int) -> bool:
+        served, (proposed_on, at) = progress.served, self._proposed
+        awaits_verdict = proposed_on is served and time.monotonic() - at < RETRY_SECONDS
+        return progress.caught_up and not awaits_verdict and catalogue_offset >= served.activation.catalogue_offset
+
+    def _resolve(self, follower: CatalogueFollower, served: Served) -> None:
+        if follower.catalogue.unreadable:
+            follower.catalogue.restore(served.lineup)
+        with collector_paused():
+            self._wanted, set_aside = follower.catalogue.resolve()
+        for key, reason in set_aside.items() - self._set_aside.items():
+            log.error("set aside %r: %s", key, reason)
+        metrics.SET_ASIDE.set(len(set_aside))
+        self._set_aside, self._is_resolved, self._considered = set_aside, True, None
+
+    def _circumstances(self, progress: Progress) -> tuple[Any, ...]:
+        """All that could change the proposal, apart from the catalogue."""
+        retries = self.destinations.refused and int(time.monotonic() / RETRY_SECONDS)
+        joined = progress.served.activation.warming and progress.caught_up_topics()
+        warmers = self.warming.warmer, self.warming.finished()
+        return progress.served, progress.loads, progress.owned.tobytes(), warmers, retries, joined
+
+    def _consider(
+        self, progress: Progress, serving: Recipe, catalogue_offset: int
+    ) -> tuple[Proposal | None, tuple[str, ...]]:
+        """What can be served now, if that is anything new. Or else the labels that wait, which it starts warming."""
+        served, old, wanted = progress.served, progress.served.activation, self._wanted
+        if self._shard_key == old.shard_key:
+            self._shard_key = None
+        common: dict[str, Any] = {"catalogue_offset": catalogue_offset, "shard_key": self._shard_key or old.shard_key}
+        loads = tuple(load for load in progress.loads if load.topic in wanted.sources)
+        whole = propose(served, wanted, warming=(), loads=loads, **common)
+        # Workers that read one catalogue differently must not take turns undoing each other.
+        is_decided = catalogue_offset == old.catalogue_offset and loads == old.loads
+        if (is_decided and not (old.warming or self._shard_key)) or not whole.changes_anything:
+            self.warming.drop()
+            self.wanted_plan = None
+            return None, ()
+
+        self.destinations.try_topics(wanted.models)
+        joining = joining_topics(served, wanted, progress.caught_up_topics())
+        self.plans.of(whole.outcome, serving.plan, wanted)
+        recipe, shortfall = self._needs(progress, serving, whole)
+        if not (joining or self.destinations.refused or shortfall):
+            return whole, ()
+        self.wanted_plan = recipe.plan
+
+        # With no vectors flowing, a head start would only spend the sources' backlog on an unfinished plan.
+        if served.lineup.models or not shortfall:
+            meanwhile = without_waiting(served.lineup, wanted, self._waits(progress, serving, joining))
+            part = propose(served, meanwhile, joining, warming=labels_lacking(meanwhile, wanted), **common)
+            with suppress(F3Error):  # A field was declared anew, and its old readers are still there.
+                if part.changes_anything and not self._needs(progress, serving, part)[1]:
+                    return part, ()
+        if shortfall and (self.warming.warmer is None or self.warming.finished()):
+            self.warming.start(recipe, shortfall, progress.owned)
+        return None, labels_lacking(served.lineup, wanted)
+
+    def _needs(self, progress: Progress, serving: Recipe, proposal: Proposal) -> tuple[Recipe, Shortfall]:
+        """The proposal's recipe, and what it lacks that no finished warmer has."""
+        recipe = Recipe(self.plans.of(proposal.outcome, serving.plan), proposal.activation.loads)
+        shortfall, warmer = serving.shortfall(recipe, progress.past), self.warming.finished()
+        return recipe, Shortfall() if warmer and warmer.supplies(recipe, shortfall, progress.owned) else shortfall
+
+    def _waits(self, progress: Progress, serving: Recipe, joining: Collection[str]) -> Callable[[Artifact], bool]:
+        """Tells whether a new artifact has to wait: for its topic, for a source's backlog, or for history."""
+        held, shard_key = dict(serving.plan.stores), progress.served.activation.shard_key
+        if warmer := self.warming.finished():
+            held |= {key: warmer.recipe.plan.stores[key] for key in warmer.shortfall.stores}
+
+        def waits(artifact: Artifact) -> bool:
+            if artifact.name in self.destinations.refused or any(spec.topic in joining for spec in artifact.sources):
+                return True
+            columns = [lower(node) for node in artifact.graph] if isinstance(artifact, FeatureArtifact) else []
+            needed = plan_stores({}, answers_of(columns), self._wanted.sources, shard_key, {})
+            return any(
+                key.topic in progress.past and not (key in held and held[key].covers(store))
+                for key, store in needed.items()
+            )
+
+        return waits
+
+    def _submit(self, progress: Progress, proposal: Proposal) -> None:
+        served = progress.served
+        self.destinations.prepare(self.plans.of(proposal.outcome))
+        unknown = [topic for topic in proposal.outcome.ingested if topic not in served.ingested]
+        changes: dict[str, Any] = {"partitions": {topic: self._partitions_of(topic) for topic in unknown}}
+        if served.offset < 0:
+            changes |= {"deployment": uuid4().hex, "shards": self._shards.partitions, "shards_id": self._shards.id}
+        if (warmer := self.warming.finished()) and warmer.state:
+            changes |= {"first_offset": warmer.first_offset, "trimmed_until_us": warmer.state.trimmed_until_us}
+        write(self._producer, self._settings, Topics(self._settings).journal, [(None, proposal.record(**changes))])
+        self._proposed = served, time.monotonic()
+
+    def _partitions_of(self, topic: str) -> int:
+        try:
+            return partition_count(self._producer, self._settings, topic)
+        except clients.Unreachable:
+            raise
+        except F3Error:  # The watcher reports it. One source that may not be read stops no other.
+            return 0
