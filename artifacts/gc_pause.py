@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Nodes and artifacts hold no cycles, yet collecting takes a third of the time of making 20,000."""
     was_enabled = gc.isenabled()
     gc.disable()

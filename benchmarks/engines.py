@@ -5,9 +5,9 @@ import time
 import numpy as np
 import pyarrow as pa
 
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.dsl.loading import Compiled
-from f3.artifacts.dsl.local import local_lineup
+from f3.artifacts.dsl.local import local_feature_set
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import TIME
 from f3.planner.batches import Events
@@ -18,11 +18,11 @@ BATCH = 2000
 PER_EVENT_NS = "CPU per event, ns"
 
 
-def lineup_of(compiled: Compiled) -> Lineup:
-    lineup, problems = local_lineup(compiled)
+def feature_set_of(compiled: Compiled) -> FeatureSet:
+    feature_set, problems = local_feature_set(compiled)
     if problems:
         raise F3Error(str(problems[0]))
-    return lineup
+    return feature_set
 
 
 class Feed:

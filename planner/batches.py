@@ -18,7 +18,7 @@ class Events:
 
     table: pa.Table
     # Each row's place among the events of all sources. It rises, within a batch and from one to the next.
-    order: Ints
+    seq: Ints
     # Which rows may trigger vectors, and which count in windows. None means all.
     triggers: Flags | None = None
     counted: Flags | None = None
@@ -26,14 +26,14 @@ class Events:
     def between(self, start: int, end: int) -> "Events":
         """By row."""
         flags = (None if flags is None else flags[start:end] for flags in (self.triggers, self.counted))
-        return Events(self.table.slice(start, end - start), self.order[start:end], *flags)
+        return Events(self.table.slice(start, end - start), self.seq[start:end], *flags)
 
 
 Batch = dict[str, Events]  # By topic.
 
 
 @dataclass(frozen=True, slots=True)
-class Duty:
+class Assignment:
     """One worker's part of the work, with an entry for each output shard."""
 
     owned: Flags
@@ -46,7 +46,7 @@ class Vectors:
 
     layout: Layout
     events: pa.Table  # The triggering events, in order, with every column that they came with.
-    order: Ints  # Their places.
+    seq: Ints  # Their places.
     values: NDArray[np.float32]  # Rows by columns; NaN is null.
     # With `each`, how many rows of `values` belong to each event, possibly none. Otherwise each has one.
     counts: Ints | None = None

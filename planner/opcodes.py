@@ -29,5 +29,5 @@ TILE_SIZE = 4 * TILE_LANES
 FIRST, LAST, DISTINCT, QUANTILE, TOP_K = range(5)
 
 # The first two columns of every stored row.
-ROW_TIME, ROW_ORDER = range(2)
+ROW_TIME, ROW_SEQ = range(2)
 NEVER = 2**62

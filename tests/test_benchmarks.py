@@ -26,7 +26,9 @@ def workload():
 
 def results_of(ours, theirs):
     samples = {name: [{PER_CPU_SECOND: rate} for rate in rates] for name, rates in {"f3": ours, "A&B": theirs}.items()}
-    comparison = Comparison(title="Work", samples=samples, targets=[Target(beside="A&B", at_least=2)], charted=True)
+    comparison = Comparison(
+        title="StageRows", samples=samples, targets=[Target(beside="A&B", at_least=2)], charted=True
+    )
     return Results(suites={"one": SuiteRun(command="run", machine="a laptop", date="today", comparisons=[comparison])})
 
 
@@ -114,7 +116,7 @@ def test_results_are_read_back_unless_from_a_newer_format(tmp_path):
 
 def test_a_target_on_each_contender_shows_every_miss_or_else_the_closest():
     samples = {name: [{"Cost": cost}] for name, cost in {"cheap": 1, "dear": 20, "dearer": 30}.items()}
-    comparison = Comparison(title="Work", samples=samples)
+    comparison = Comparison(title="StageRows", samples=samples)
 
     def shown(limit):
         return [one.subject for one, _ in comparison.verdicts(Target(subject=EACH, figure="Cost", at_most=limit))]

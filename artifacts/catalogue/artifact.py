@@ -9,7 +9,7 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from f3.artifacts.catalogue.layout import VectorFormat
-from f3.artifacts.catalogue.signature import Outline, demands_of
+from f3.artifacts.catalogue.signature import Signature, requirements_of
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.nodes import Node, digest, inputs_first
 from f3.artifacts.graph.raw_ids import check_fits_a_vector
@@ -117,9 +117,9 @@ class FeatureArtifact(_Artifact):
         return (self.name,) if width == 1 else tuple(f"{self.name}[{index}]" for index in range(width))
 
     @cached_property
-    def outline(self) -> Outline:
-        demands = demands_of(self.sources, self.graph)
-        return Outline(self.name, self.version, self.label, self.columns, self.graph, demands)
+    def signature(self) -> Signature:
+        requirements = requirements_of(self.sources, self.graph)
+        return Signature(self.name, self.version, self.label, self.columns, self.graph, requirements)
 
 
 class ModelArtifact(_Artifact):

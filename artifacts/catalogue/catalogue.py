@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Literal
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact, parse_artifact, parse_versioned
-from f3.artifacts.catalogue.feature_set import Lineup, register
-from f3.artifacts.catalogue.signature import Demands
+from f3.artifacts.catalogue.feature_set import FeatureSet, register
+from f3.artifacts.catalogue.signature import Requirements
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.schema import Record, SourceSpec, checked
 
@@ -68,7 +68,7 @@ class Catalogue:
             if holder.kind != entry.kind:
                 raise InvalidArtifact(f"{entry.label} is a {holder.kind} already; release it with f3 publish")
 
-    def restore(self, serving: Lineup) -> None:
+    def restore(self, serving: FeatureSet) -> None:
         """Takes back the serving artifacts whose only record on the topic has been overwritten with a bad one."""
         artifacts: list[Artifact] = [*serving.features.values(), *serving.models.values()] if self.unreadable else []
         for artifact in artifacts:
@@ -101,7 +101,7 @@ class Catalogue:
         taken = [int(number) for of, _, number in claims if of == name and number.isdecimal() and len(number) < 9]
         return max([0, *self.versions.get(name, ()), *taken]) + 1
 
-    def resolve(self) -> tuple[Lineup, dict[str, str]]:
+    def resolve(self) -> tuple[FeatureSet, dict[str, str]]:
         """What to serve, and why each record that is set aside was, by key."""
         admitted, set_aside = _Admitted(self._entries), dict(self.unreadable)
         keys = {*self._current.values(), *map(key_of, self.registered.values())}
@@ -116,7 +116,7 @@ class Catalogue:
                 except InvalidArtifact as error:
                     set_aside[key_of(entry)] = str(error)
                     entry = None if isinstance(entry, SourceSpec) else self._before(entry)
-        return admitted.lineup(), set_aside
+        return admitted.feature_set(), set_aside
 
     def _before(self, artifact: Artifact) -> Artifact | None:
         versions = self.versions[artifact.name]
@@ -132,17 +132,17 @@ class _Admitted:
         self._sources: dict[str, SourceSpec] = {}
         self._features: dict[str, FeatureArtifact] = {}
         self._models: dict[str, ModelArtifact] = {}
-        self._met: set[Demands] = set()
-        self._last = Lineup()
+        self._met: set[Requirements] = set()
+        self._last = FeatureSet()
 
     def add(self, entry: Artifact | SourceSpec) -> None:
         """Raises InvalidArtifact, and then has changed nothing."""
         if isinstance(entry, FeatureArtifact):
-            outline = entry.outline
-            if outline.demands not in self._met:
+            signature = entry.signature
+            if signature.requirements not in self._met:
                 register(self._sources, entry.sources)
-                self._met.add(outline.demands)
-            self._features[outline.label] = entry
+                self._met.add(signature.requirements)
+            self._features[signature.label] = entry
         elif isinstance(entry, ModelArtifact):
             self._add_model(entry)
         else:
@@ -154,19 +154,19 @@ class _Admitted:
         sources = dict(self._sources)  # A model that is set aside must leave no declaration behind.
         for specs in (model.sources, *(feature.sources for feature in pinned.values())):
             register(sources, specs)
-        (Lineup(self._features | pinned, {}, sources) if pinned else self._with({}, sources)).outlines_of(model)
+        (FeatureSet(self._features | pinned, {}, sources) if pinned else self._with({}, sources)).signatures_of(model)
         self._sources, self._models[model.name] = sources, model
         self._features |= pinned
-        self._met.update(feature.outline.demands for feature in pinned.values())
+        self._met.update(feature.signature.requirements for feature in pinned.values())
 
-    def lineup(self) -> Lineup:
-        readers: list[Demands | ModelArtifact] = [*self._met, *self._models.values()]
+    def feature_set(self) -> FeatureSet:
+        readers: list[Requirements | ModelArtifact] = [*self._met, *self._models.values()]
         read = {spec.topic for reader in readers for spec in reader.sources}
         return self._with(self._models, {topic: self._sources[topic] for topic in sorted(read)})
 
-    def _with(self, models: dict[str, ModelArtifact], sources: dict[str, SourceSpec]) -> Lineup:
+    def _with(self, models: dict[str, ModelArtifact], sources: dict[str, SourceSpec]) -> FeatureSet:
         if len(self._last.features) < len(self._features):
-            self._last = Lineup(dict(self._features))
+            self._last = FeatureSet(dict(self._features))
         self._last = self._last.with_models(models, sources)
         return self._last
 

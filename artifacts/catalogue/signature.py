@@ -12,7 +12,7 @@ from f3.artifacts.graph.schema import SourceSpec
 
 
 @dataclass(frozen=True, eq=False)
-class Demands:
+class Requirements:
     """What a feature asks of a deployment. Thousands ask alike and share one of these, which is checked once."""
 
     sources: tuple[SourceSpec, ...]
@@ -20,20 +20,20 @@ class Demands:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Outline:
+class Signature:
     name: str
     version: int
     label: str
     columns: tuple[str, ...]
     graph: tuple[Node, ...]
-    demands: Demands
+    requirements: Requirements
 
 
-_shared: WeakValueDictionary[tuple[object, ...], Demands] = WeakValueDictionary()
+_shared: WeakValueDictionary[tuple[object, ...], Requirements] = WeakValueDictionary()
 
 
-def demands_of(sources: tuple[SourceSpec, ...], graph: tuple[Node, ...]) -> Demands:
+def requirements_of(sources: tuple[SourceSpec, ...], graph: tuple[Node, ...]) -> Requirements:
     reads = tuple([output.reads for output in graph])
     # Artifacts share their declarations, and comparing two is slow. A Demands holds its own, so their ids stay theirs.
     key = (*map(id, sources), reads)
-    return _shared.get(key) or _shared.setdefault(key, Demands(sources, reads))
+    return _shared.get(key) or _shared.setdefault(key, Requirements(sources, reads))

@@ -1,4 +1,4 @@
-"""Follows a spoilt value through one running function or module, by reading its source."""
+"""Follows a invalid value through one running function or module, by reading its source."""
 
 import ast
 import linecache
@@ -14,8 +14,8 @@ RESULT = "<result>"  # Stands among the variables for what a function returns or
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-class Trail:
-    """Starts where its frame stands now. It errs towards calling a variable spoilt, never the other way."""
+class Dataflow:
+    """Starts where its frame stands now. It errs towards calling a variable invalid, never the other way."""
 
     def __init__(self, frame: FrameType, from_the_top: bool = False) -> None:
         self.frame = frame
@@ -25,7 +25,7 @@ class Trail:
         self.origin = self.span()
         self.statement = self._script.statement_at(self.origin[0])
         self.names: set[str] = set()  # "name", or "module.name".
-        self.imports: dict[str, set[str]] = {}  # The spoilt names of other modules.
+        self.imports: dict[str, set[str]] = {}  # The invalid names of other modules.
         self._absorbed: set[Span] = set()
         self._from_the_top = from_the_top
         self._ahead: deque[ast.stmt] | None = None
@@ -36,12 +36,12 @@ class Trail:
         return (line or 0, column or 0), (end_line or 0, end_column or 0)
 
     def is_enclosed(self) -> bool:
-        """Whether the frame's operation has the spoilt value among its operands."""
+        """Whether the frame's operation has the invalid value among its operands."""
         start, end = self.span()
         return not self._from_the_top and not self._block() and start <= self.origin[0] < end
 
     def is_affected(self) -> bool:
-        """Whether the frame's operation runs on the spoilt value's say, or reads a variable that may hold it."""
+        """Whether the frame's operation runs on the invalid value's say, or reads a variable that may hold it."""
         span = start, end = self.span()
         # Round a loop, what is written later has already run.
         self.follow(start if self._from_the_top or start >= self.origin[0] else END, forget=start >= self.origin[0])

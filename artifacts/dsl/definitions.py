@@ -10,9 +10,9 @@ from typing import Any, Generic, TypeVar
 
 from f3.artifacts.catalogue.artifact import MAX_MODEL_WIDTH, FeatureArtifact, ModelArtifact, fields_read
 from f3.artifacts.catalogue.layout import VectorFormat
-from f3.artifacts.dsl.expression import Expr, Spoilt, Term, as_expr, attempt, forgiving_init
+from f3.artifacts.dsl.expression import Expr, Invalid, Operand, as_expr, attempt, forgiving_init
 from f3.artifacts.dsl.mistakes import Mistake, user_place
-from f3.artifacts.dsl.sources import Items, Source
+from f3.artifacts.dsl.sources import ListItems, Source
 from f3.artifacts.dsl.windows import as_condition, field_path
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.nodes import Node, inputs_first
@@ -88,7 +88,7 @@ class Feature(_Definition[FeatureArtifact]):
     @forgiving_init
     def __init__(self, name: str, value: Expr, *, owner: str = "", description: str = "", impact: int = 1) -> None:
         def build() -> FeatureArtifact:
-            if not isinstance(value, Term):
+            if not isinstance(value, Operand):
                 raise InvalidArtifact(f"its value is a plain {type(value).__name__}; build it from a source's fields")
             expr = as_expr(value)
             about = {"name": name, "owner": owner, "description": description, "impact": impact}
@@ -149,7 +149,7 @@ class Model(_Definition[ModelArtifact]):
         self.outcome = attempt(build)
 
     def _pins(self, features: Iterable[Feature | str]) -> list[str]:
-        listed, pins = _in_order([features] if isinstance(features, Feature | str | Term) else features), []
+        listed, pins = _in_order([features] if isinstance(features, Feature | str | Operand) else features), []
         self.features = [feature for feature in listed if isinstance(feature, Feature)]
         for feature in listed:
             if isinstance(feature, Feature):
@@ -168,7 +168,7 @@ class Model(_Definition[ModelArtifact]):
 
 
 def _paths(spec: SourceSpec, fields: Any) -> tuple[str, ...]:
-    listed = () if fields is None else [fields] if isinstance(fields, str | Term) else fields
+    listed = () if fields is None else [fields] if isinstance(fields, str | Operand) else fields
     return tuple(field_path(spec, field) for field in _in_order(listed))
 
 
@@ -180,8 +180,8 @@ def _in_order(items: Iterable[T]) -> list[T]:
 
 def _first_path_in(spec: SourceSpec, each: Any) -> str:
     if isinstance(mistake := getattr(each, "__dict__", {}).get("mistake"), Mistake):
-        raise Spoilt(mistake)
-    name = list_of(each._path) if isinstance(each, Items) and each._spec.topic == spec.topic else each
+        raise Invalid(mistake)
+    name = list_of(each._path) if isinstance(each, ListItems) and each._spec.topic == spec.topic else each
     paths = [path for path in spec.fields if isinstance(name, str) and list_of(path) == name]
     if not paths:
         raise InvalidArtifact(f"each= takes a list field of {spec.topic!r}, declared like [str] or [{{...}}]")

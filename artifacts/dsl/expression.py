@@ -42,7 +42,7 @@ CALLED_HERE = {
 }
 
 
-class Spoilt(Exception):
+class Invalid(Exception):
     """Something built from a broken part is broken in the same way."""
 
     def __init__(self, mistake: Mistake) -> None:
@@ -55,8 +55,8 @@ def attempt(build: Callable[[], T]) -> T | Mistake:
         return mistake
     try:
         return build()
-    except Spoilt as spoilt:
-        return spoilt.mistake
+    except Invalid as invalid:
+        return invalid.mistake
     except (InvalidArtifact, TypeError, ValueError, OverflowError) as error:
         return Mistake(user_place(), str(error))
 
@@ -88,7 +88,7 @@ def forgiving_init(init: Callable[P, None]) -> Callable[P, None]:
 
 def _unsupported(message: str) -> Callable[..., Any]:
     @forgiving
-    def refuse(self: "Term", *_: Any, **__: Any) -> None:
+    def refuse(self: "Operand", *_: Any, **__: Any) -> None:
         self._value()
         raise InvalidArtifact(message)
 
@@ -99,7 +99,7 @@ def _operator(op: str, flipped: bool = False) -> Callable[[Any, Any], "Expr"]:
     return forgiving(lambda self, other: apply(op, (other, self) if flipped else (self, other)))
 
 
-class Term:
+class Operand:
     """Anything of f3's in an expression. Only an Expr is a value; the rest say so when used as one."""
 
     __add__, __radd__ = _operator("add"), _operator("add", flipped=True)
@@ -127,7 +127,7 @@ class Term:
 
     @forgiving
     def __rsub__(self, other: Any) -> "Expr":
-        return Term.__sub__(as_expr(other), self)
+        return Operand.__sub__(as_expr(other), self)
 
     @forgiving
     def __eq__(self, other: Any) -> "Expr":  # type: ignore[override]
@@ -224,7 +224,7 @@ _not_a_list = _unsupported(
 )
 
 
-class Expr(Term):
+class Expr(Operand):
     """One value for each triggering event; a few of them after `last_n` or `top_k`."""
 
     def __init__(self, nodes: tuple[Node, ...], specs: tuple[SourceSpec, ...] = ()) -> None:
@@ -270,7 +270,7 @@ class Broken(Expr):
         self.mistake = mistake
 
     def _value(self) -> Expr:
-        raise Spoilt(self.mistake)
+        raise Invalid(self.mistake)
 
     def _attribute(self, name: str) -> Any:
         return self
@@ -297,7 +297,7 @@ def apply(op: str, operands: Iterable[Any], params: Params = ()) -> Expr:
 
 
 def as_expr(value: Any) -> Expr:
-    if isinstance(value, Term):
+    if isinstance(value, Operand):
         return value._value()
     if isinstance(value, datetime):
         moment = value if value.tzinfo else value.replace(tzinfo=UTC)
@@ -330,7 +330,7 @@ def scalar(value: Any) -> bool | int | float | str | None:
 
 def _plain(value: Any) -> Any:
     """NumPy's numbers and arrays, and ranges, as Python's own."""
-    if isinstance(value, Term):
+    if isinstance(value, Operand):
         value._value()
         raise InvalidArtifact("a constant is needed here, not an expression")
     return value.tolist() if hasattr(value, "tolist") else _listed(value) if isinstance(value, range) else value

@@ -14,7 +14,7 @@ from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArti
 from f3.artifacts.dsl.definitions import Feature, Model, collecting
 from f3.artifacts.dsl.mistakes import Mistake, take_unblamed
 from f3.artifacts.errors import F3Error, InvalidArtifact
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 from f3.artifacts.graph.schema import SourceSpec
 
 
@@ -45,7 +45,7 @@ def load(paths: Iterable[Path]) -> Compiled:
     """Runs Python files, and those under folders. Raises F3Error only if a path holds none."""
     definitions: list[Feature | Model] = []
     failures: list[Problem] = []
-    with collector_paused():
+    with gc_paused():
         for file in _python_files(paths):
             outcome = _run(file)
             if isinstance(outcome, Problem):

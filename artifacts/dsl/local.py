@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact, pinned_name
-from f3.artifacts.catalogue.feature_set import Lineup, register
+from f3.artifacts.catalogue.feature_set import FeatureSet, register
 from f3.artifacts.dsl.loading import Compiled, Problem
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.schema import SourceSpec
 
 
-def local_lineup(compiled: Compiled) -> tuple[Lineup, list[Problem]]:
+def local_feature_set(compiled: Compiled) -> tuple[FeatureSet, list[Problem]]:
     """Serves files without a catalogue. Returns what fits together, and the problems of the rest."""
     problems = list(compiled.problems)
     sources: dict[str, SourceSpec] = {}
     features: dict[str, FeatureArtifact] = {}
     models: dict[str, ModelArtifact] = {}
-    lineup = Lineup(features, models, sources)
+    feature_set = FeatureSet(features, models, sources)
     failed = {problem.name: problem for problem in problems}
     for name, artifact in (compiled.features | compiled.models).items():
         try:
@@ -23,30 +23,32 @@ def local_lineup(compiled: Compiled) -> tuple[Lineup, list[Problem]]:
             if isinstance(artifact, FeatureArtifact):
                 features[artifact.label] = artifact
             else:
-                models[name] = _pinned_locally(artifact, lineup, failed)
+                models[name] = _pinned_locally(artifact, feature_set, failed)
         except InvalidArtifact as error:
             problems.append(Problem(name, compiled.places[name], str(error), isinstance(error, _Unresolved)))
             failed[name] = problems[-1]
-    return Lineup(features, models, sources), problems  # Anew, since the other remembers what it was asked.
+    return FeatureSet(features, models, sources), problems  # Anew, since the other remembers what it was asked.
 
 
 class _Unresolved(InvalidArtifact):
     """The model may be sound, but it reads a feature that only the catalogue has."""
 
 
-def _pinned_locally(model: ModelArtifact, lineup: Lineup, failed: Mapping[str | None, Problem]) -> ModelArtifact:
+def _pinned_locally(
+    model: ModelArtifact, feature_set: FeatureSet, failed: Mapping[str | None, Problem]
+) -> ModelArtifact:
     labels, foreign = [], []
     for pin in model.features or ():
         name = pinned_name(pin)
         if "@" not in pin and name in failed:
             raise InvalidArtifact(f"its feature {name} failed ({failed[name].place}: {failed[name].message})")
-        if "@" in pin or name not in lineup.live:
+        if "@" in pin or name not in feature_set.live:
             foreign.append(pin)
         else:
-            labels.append(lineup.live[name].label)
+            labels.append(feature_set.live[name].label)
     # Not through `revised`: no released model may pin version 0.
     pinned = model if model.features is None else model.model_copy(update={"features": tuple(labels)})
-    lineup.outlines_of(pinned)
+    feature_set.signatures_of(pinned)
     if foreign:
         raise _Unresolved(
             f"its feature {foreign[0]} is not in these files; add the file that defines it, or use the published model"

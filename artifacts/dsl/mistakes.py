@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
-from f3.artifacts.dsl.dataflow import END, RESULT, Trail
+from f3.artifacts.dsl.dataflow import END, RESULT, Dataflow
 from f3.artifacts.errors import InvalidArtifact
 
 PYTHON_LOGIC = (
@@ -35,9 +35,9 @@ class Mistake:
 @dataclass(eq=False, slots=True)
 class _Misuse:
     mistake: Mistake
-    trails: dict[FrameType, Trail]  # Of the frames that were running, innermost first.
+    dataflows: dict[FrameType, Dataflow]  # Of the frames that were running, innermost first.
     blamed_in: set[FrameType] = field(default_factory=set)
-    passed_to: FrameType | None = None  # A call that has the spoilt value among its arguments.
+    passed_to: FrameType | None = None  # A call that has the invalid value among its arguments.
     is_reported: bool = False
     is_spent: bool = False  # Only broken expressions carry it now.
 
@@ -45,24 +45,24 @@ class _Misuse:
         if self.passed_to is not None:
             self.is_spent = self.passed_to not in running
             return not self.is_spent
-        for frame, trail in self.trails.items():
+        for frame, dataflow in self.dataflows.items():
             if frame in running:
-                return self._affects_in(trail, running)
+                return self._affects_in(dataflow, running)
             if _is_module(frame):
                 return self._affects_importer(running)
-            if frame in self.blamed_in and not _may_hand_on(trail):
+            if frame in self.blamed_in and not _may_hand_on(dataflow):
                 self.is_spent = True
                 break
         return False
 
-    def _affects_in(self, trail: Trail, running: list[FrameType]) -> bool:
-        depth = running.index(trail.frame)
+    def _affects_in(self, dataflow: Dataflow, running: list[FrameType]) -> bool:
+        depth = running.index(dataflow.frame)
         # From the very same place, it is a later call of the function that the misuse was in.
-        if trail.is_enclosed() and (not depth or trail.span() != trail.origin):
+        if dataflow.is_enclosed() and (not depth or dataflow.span() != dataflow.origin):
             self.passed_to, self.is_spent = running[depth - 1] if depth else None, not depth
-        elif not trail.is_affected():
+        elif not dataflow.is_affected():
             return False
-        self.blamed_in.add(trail.frame)
+        self.blamed_in.add(dataflow.frame)
         return True
 
     def _affects_importer(self, running: list[FrameType]) -> bool:
@@ -70,15 +70,15 @@ class _Misuse:
         importer = next(filter(_is_module, running), None)
         if importer is None:
             return False
-        if importer not in self.trails:
-            trail = Trail(importer, from_the_top=True)
-            for frame, earlier in self.trails.items():
+        if importer not in self.dataflows:
+            dataflow = Dataflow(importer, from_the_top=True)
+            for frame, earlier in self.dataflows.items():
                 if _is_module(frame) and frame not in running:
                     earlier.follow(END, forget=True)
-                    trail.imports[str(frame.f_globals.get("__name__")).rpartition(".")[2]] = earlier.names
-                    trail.names = set(earlier.names) if frame.f_globals is importer.f_globals else trail.names
-            self.trails[importer] = trail
-        return self._affects_in(self.trails[importer], running)
+                    dataflow.imports[str(frame.f_globals.get("__name__")).rpartition(".")[2]] = earlier.names
+                    dataflow.names = set(earlier.names) if frame.f_globals is importer.f_globals else dataflow.names
+            self.dataflows[importer] = dataflow
+        return self._affects_in(self.dataflows[importer], running)
 
 
 # By where each of their frames stood, so that a loop makes one.
@@ -92,25 +92,28 @@ def user_place() -> str:
 
 def note_misuse(message: str) -> None:
     """Raises InvalidArtifact only where the misuse cannot be followed: in a `while`, or with no source."""
-    trails = {}
+    dataflows = {}
     for frame in _user_frames():
-        trail = Trail(frame)
-        if isinstance(trail.statement, ast.While):
+        dataflow = Dataflow(frame)
+        if isinstance(dataflow.statement, ast.While):
             raise InvalidArtifact(message)
-        if trail.statement is None:
+        if dataflow.statement is None:
             break
-        trails[frame] = trail
+        dataflows[frame] = dataflow
         if _is_module(frame):
             break
-    if not trails:
+    if not dataflows:
         raise InvalidArtifact(message)
-    key = (next(reversed(trails)), *((frame.f_code.co_filename, trail.origin) for frame, trail in trails.items()))
-    misuse = _Misuse(Mistake(user_place(), message), trails)
+    key = (
+        next(reversed(dataflows)),
+        *((frame.f_code.co_filename, dataflow.origin) for frame, dataflow in dataflows.items()),
+    )
+    misuse = _Misuse(Mistake(user_place(), message), dataflows)
     if earlier := _misuses.get(key):
         misuse.is_reported = bool(earlier.blamed_in or earlier.is_reported)
-        for frame in trails.keys() & earlier.trails.keys():
-            earlier.trails[frame].follow(END)
-            trails[frame].names |= earlier.trails[frame].names
+        for frame in dataflows.keys() & earlier.dataflows.keys():
+            earlier.dataflows[frame].follow(END)
+            dataflows[frame].names |= earlier.dataflows[frame].names
     _misuses[key] = misuse
 
 
@@ -132,15 +135,15 @@ def take_unblamed() -> list[Mistake]:
     unblamed = [misuse.mistake for misuse in _misuses.values() if not (misuse.blamed_in or misuse.is_reported)]
     for key, misuse in list(_misuses.items()):
         misuse.is_reported = True
-        names = next((frame.f_globals for frame in misuse.trails if _is_module(frame)), {"__name__": "__main__"})
+        names = next((frame.f_globals for frame in misuse.dataflows if _is_module(frame)), {"__name__": "__main__"})
         name = names.get("__name__", "__main__")
         if name == "__main__" or getattr(sys.modules.get(name), "__dict__", None) is not names:
             del _misuses[key]
     return unblamed
 
 
-def _may_hand_on(finished: Trail) -> bool:
-    """Whether the spoilt value may have left a function that is no longer running."""
+def _may_hand_on(finished: Dataflow) -> bool:
+    """Whether the invalid value may have left a function that is no longer running."""
     code = finished.frame.f_code
     finished.follow(END)
     own = {*code.co_varnames, *code.co_cellvars} - set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, Literal, get_args, get_origin
 
-from f3.artifacts.dsl.expression import TRUE, Expr, Spoilt, Term, apply, attempt, forgiving, forgiving_init, scalar
+from f3.artifacts.dsl.expression import TRUE, Expr, Invalid, Operand, apply, attempt, forgiving, forgiving_init, scalar
 from f3.artifacts.dsl.mistakes import Mistake, note_misuse
 from f3.artifacts.dsl.windows import Filtered, Keyed
 from f3.artifacts.durations import Duration, parse_duration
@@ -18,7 +18,7 @@ TimeUnit = Literal["s", "ms", "us", "ns"]
 Encoding = Literal["json", "registry"]
 
 
-class Fields(Term):
+class Fields(Operand):
     """The fields under a path, read as attributes or by name. `wrap` says how a field's value is reached."""
 
     def __init__(self, spec: SourceSpec, path: str = "", wrap: Callable[[Expr], Expr] | None = None) -> None:
@@ -34,7 +34,7 @@ class Fields(Term):
             return self._wrap(field) if self._wrap else field
         known = [spec.time, *spec.fields]
         if any(list_of(other) == path for other in known):
-            return Items(spec, f"{path}[]", self._wrap)
+            return ListItems(spec, f"{path}[]", self._wrap)
         if any(other.startswith(f"{path}.") for other in known):
             return Fields(spec, path, self._wrap)
         raise InvalidArtifact(f"{spec.topic!r} has no field {path!r}; {choose_from(path, known)}")
@@ -46,7 +46,7 @@ class Fields(Term):
         raise InvalidArtifact(f"{self._path or self._spec.topic!r} is not a value; pick one of its fields")
 
 
-class Items(Fields):
+class ListItems(Fields):
     """A list. Under `Model(each=...)` it stands for the item at hand."""
 
     def _value(self) -> Expr:
@@ -81,7 +81,7 @@ class Items(Fields):
         return self._of_whole_list("list_contains", scalar(value))
 
 
-class _Declared(Term):
+class _Declared(Operand):
     def __init__(self, fields: Mapping[str, Any], grace: Duration, wait: Duration, **settings: Any) -> None:
         def declare() -> SourceSpec:
             if not isinstance(fields, Mapping):
@@ -98,7 +98,7 @@ class _Declared(Term):
     @property
     def _spec(self) -> SourceSpec:
         if isinstance(self._declaration, Mistake):
-            raise Spoilt(self._declaration)
+            raise Invalid(self._declaration)
         return self._declaration
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from f3.artifacts.dsl.expression import TRUE, Expr, Term, apply, as_expr, forgiving, scalar
+from f3.artifacts.dsl.expression import TRUE, Expr, Operand, apply, as_expr, forgiving, scalar
 from f3.artifacts.dsl.mistakes import PYTHON_LOGIC
 from f3.artifacts.durations import Duration, parse_duration
 from f3.artifacts.errors import InvalidArtifact, choose_from
@@ -11,7 +11,7 @@ from f3.artifacts.graph.operations import MAX_RANKS
 from f3.artifacts.graph.schema import KEY_TYPES, SourceSpec
 
 
-class Filtered(Term):
+class Filtered(Operand):
     """Some of a source's events."""
 
     def __init__(self, spec: SourceSpec, condition: Expr) -> None:
@@ -38,7 +38,7 @@ class Filtered(Term):
         return Keyed(spec, self._condition, {path: as_expr(lookups[path]) for path in sorted(lookups)})
 
 
-class Keyed(Term):
+class Keyed(Operand):
     """Events grouped by key."""
 
     def __init__(self, spec: SourceSpec, condition: Expr, lookups: dict[str, Expr]) -> None:
@@ -71,7 +71,7 @@ class Keyed(Term):
         return Window(node.declared_by(self._spec), self._condition)
 
 
-class Window(Term):
+class Window(Operand):
     """A key's recent events. Every aggregate skips nulls and takes `where=`."""
 
     def __init__(self, window: Expr, condition: Expr) -> None:
@@ -186,7 +186,7 @@ def both(first: Expr, second: Any) -> Expr:
 
 def field_path(spec: SourceSpec, field: Any) -> str:
     """The path of a declared field, given by name or as `source.field`."""
-    if isinstance(field, Term):
+    if isinstance(field, Operand):
         node = as_expr(field).nodes[0]
         if node.op != "field" or node.params[0] != spec.topic:
             raise InvalidArtifact(f"a declared field of {spec.topic!r} is needed here, not a computed value")

@@ -23,9 +23,12 @@ DELETED = "$deleted"  # bool; only for a table, true for a tombstone
 
 
 class Record(BaseModel):
-    """A value that crosses Kafka or the disk: immutable, with nothing unknown in it."""
+    """A value that crosses Kafka or the disk: immutable, with nothing unknown in it.
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    A field with an alias is stored under that.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_by_name=True, serialize_by_alias=True)
 
 
 R = TypeVar("R", bound=Record)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 import f3
 from benchmarks.bench import Bench
-from benchmarks.engines import BATCH, Feed, lineup_of
+from benchmarks.engines import BATCH, Feed, feature_set_of
 from benchmarks.results import EACH, Comparison, Sample, Target, add_ratios
 from f3.artifacts.dsl.loading import compile_all
 from f3.planner.compile.plan import Plan, build_plan
@@ -67,7 +67,7 @@ def run(bench: Bench) -> Iterator[Comparison]:
 
 
 def _plan(value: f3.Expr) -> Plan:
-    return build_plan(lineup_of(compile_all([f3.Model("model", [f3.Feature("value", value)], on=SOURCE)])))
+    return build_plan(feature_set_of(compile_all([f3.Model("model", [f3.Feature("value", value)], on=SOURCE)])))
 
 
 def _events(traffic: Traffic) -> pa.Table:

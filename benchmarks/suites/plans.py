@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from benchmarks import ads, isolated
 from benchmarks.bench import Bench
-from benchmarks.engines import BATCH, PER_EVENT_NS, Feed, lineup_of
+from benchmarks.engines import BATCH, PER_EVENT_NS, Feed, feature_set_of
 from benchmarks.results import Comparison, Sample, Target
 from benchmarks.trial import Trial
 from benchmarks.workloads import Workload
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.dsl.loading import load
 from f3.artifacts.errors import F3Error
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 from f3.planner.compile.plan import Plan, build_plan
 from f3.processor.catalogue.follower import read_catalogue
 from f3.processor.releases.commands.publishing import publish
@@ -35,13 +35,13 @@ ALONE_HISTORY, ALONE_EVENTS = BATCH, 2 * BATCH
 
 def run(bench: Bench) -> Iterator[Comparison]:
     events = ads.events(HISTORY + TURNS * TURN_EVENTS, seed=1)
-    lineups: dict[int, tuple[Lineup, Lineup]] = {}
+    feature_sets: dict[int, tuple[FeatureSet, FeatureSet]] = {}
 
     def release(features: int) -> Sample:
         with Trial(bench, Workload(events, ads.definitions(features), features)) as trial:
             path, settings = trial.write("features.py", trial.workload.definitions), trial.commands.settings
             seconds = isolated.result(_stages, settings, path)
-            lineups[features] = read_catalogue(settings).resolve()[0], lineup_of(load([path]))
+            feature_sets[features] = read_catalogue(settings).resolve()[0], feature_set_of(load([path]))
         return {stage: 1e6 * taken / features for stage, taken in zip(STAGES, seconds, strict=True)}
 
     yield Comparison(
@@ -49,10 +49,10 @@ def run(bench: Bench) -> Iterator[Comparison]:
         samples=bench.interleave({f"ads-{features}": partial(release, features) for features in (NARROW, WIDE)}),
         targets=[Target(subject=f"ads-{WIDE}", beside=f"ads-{NARROW}", figure=s, at_most=LINEAR) for s in STAGES],
     )
-    if WIDE in lineups:
-        yield _beside_whole(replace(bench, only=[]), *lineups[WIDE], events)
-    if NARROW in lineups:
-        yield _beside_own_plans(replace(bench, only=[]), lineups[NARROW][0], events)
+    if WIDE in feature_sets:
+        yield _beside_whole(replace(bench, only=[]), *feature_sets[WIDE], events)
+    if NARROW in feature_sets:
+        yield _beside_own_plans(replace(bench, only=[]), feature_sets[NARROW][0], events)
 
 
 def _stages(settings: Settings, path: Path) -> list[float]:
@@ -60,21 +60,21 @@ def _stages(settings: Settings, path: Path) -> list[float]:
     publishing, verdicts = isolated.timed(partial(publish, settings, compiled))
     if refused := [verdict for verdict in verdicts if not verdict.ok]:
         raise F3Error(f"{refused[0].name} was not released: {refused[0].reason}")
-    with collector_paused():  # As in a worker.
+    with gc_paused():  # As in a worker.
         planning, _ = isolated.timed(partial(build_plan, read_catalogue(settings).resolve()[0]))
     return [usage.wall_seconds for usage in (compiling, publishing, planning)]
 
 
-def _beside_whole(bench: Bench, released: Lineup, whole: Lineup, events: pa.Table) -> Comparison:
+def _beside_whole(bench: Bench, released: FeatureSet, whole: FeatureSet, events: pa.Table) -> Comparison:
     """The released plan follows one with a random half of the features, whose arrangement it inherits."""
     half = random.Random(1).sample(list(released.features), WIDE // 2)
-    with collector_paused():
+    with gc_paused():
         plans = {RELEASED: build_plan(released, previous=_plan_of(released, half)), WHOLE: build_plan(whole)}
     feeds = {name: Feed(plan, events) for name, plan in plans.items()}
     for feed in feeds.values():
         feed.run(HISTORY - BATCH, triggers=False)
         feed.run(BATCH)
-    with collector_paused():
+    with gc_paused():
         samples = bench.interleave({name: partial(_turn, feed, plans[name]) for name, feed in feeds.items()}, TURNS)
     for name, feed in feeds.items():
         _check(name, feed.last_vector, ads.Reference(events, WIDE).vector(feed.done - 1))
@@ -90,7 +90,7 @@ def _turn(feed: Feed, plan: Plan) -> Sample:
     return {PER_EVENT_NS: 1e9 * feed.run(TURN_EVENTS) / TURN_EVENTS, "Steps": steps}
 
 
-def _beside_own_plans(bench: Bench, released: Lineup, events: pa.Table) -> Comparison:
+def _beside_own_plans(bench: Bench, released: FeatureSet, events: pa.Table) -> Comparison:
     expected = ads.Reference(events, NARROW).vector(ALONE_HISTORY + ALONE_EVENTS - 1)
 
     def measure(plans: list[Plan]) -> Sample:
@@ -110,9 +110,11 @@ def _beside_own_plans(bench: Bench, released: Lineup, events: pa.Table) -> Compa
     )
 
 
-def _plan_of(lineup: Lineup, labels: list[str]) -> Plan:
-    model = lineup.models["ranker"].model_copy(update={"features": tuple(labels)})
-    return build_plan(Lineup({label: lineup.features[label] for label in labels}, {"ranker": model}, lineup.sources))
+def _plan_of(feature_set: FeatureSet, labels: list[str]) -> Plan:
+    model = feature_set.models["ranker"].model_copy(update={"features": tuple(labels)})
+    return build_plan(
+        FeatureSet({label: feature_set.features[label] for label in labels}, {"ranker": model}, feature_set.sources)
+    )
 
 
 def _check(who: str, vector: np.ndarray, expected: np.ndarray) -> None:

@@ -42,7 +42,7 @@ def backfill(
 ) -> None:
     """Compute from files the vectors that a worker would serve."""
     job = _job(settings, paths, model)
-    _run(job, job.files_by_topic(events, job.lineup.sources), output, strict, as_json)
+    _run(job, job.files_by_topic(events, job.feature_set.sources), output, strict, as_json)
 
 
 @with_settings
@@ -106,7 +106,7 @@ def _run(
         warnings.append(warning)
 
     with progress_bars() as stage:
-        summary = offline.backfill(job, events, output, offline.Watcher(stage, note), labels, renames or {})
+        summary = offline.backfill(job, events, output, offline.Listener(stage, note), labels, renames or {})
     if as_json:
         print_json({"output": str(output), **asdict(summary), "warnings": warnings})
         return

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec
 
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 
 P = ParamSpec("P")
 
@@ -15,7 +15,7 @@ def short_lived(command: Callable[P, None]) -> Callable[P, None]:
 
     @wraps(command)
     def run(*arguments: P.args, **options: P.kwargs) -> None:
-        with collector_paused():
+        with gc_paused():
             try:
                 command(*arguments, **options)
             finally:

@@ -122,11 +122,11 @@ def _watch(tour: "Tour", is_awaited: Callable[[tuple[str, ...]], bool]) -> None:
 
 
 def _show_sharing(compiled: "Compiled") -> None:
-    from f3.artifacts.dsl.local import local_lineup
+    from f3.artifacts.dsl.local import local_feature_set
     from f3.processor.explain.sharing import Sharing
 
     _heading("4. Released one by one, the features still share their work")
-    sharing = Sharing(local_lineup(compiled)[0])
+    sharing = Sharing(local_feature_set(compiled)[0])
     print_windows(sharing, list(sharing.shares.values()))
     print()
     print_savings(sharing)

@@ -13,7 +13,7 @@ from f3.cli.options import Json, print_json
 from f3.cli.tables import counted, plain, print_table
 
 if TYPE_CHECKING:
-    from f3.artifacts.catalogue.feature_set import Lineup
+    from f3.artifacts.catalogue.feature_set import FeatureSet
     from f3.artifacts.dsl.loading import Compiled, Problem
     from f3.artifacts.graph.nodes import Node
     from f3.processor.explain.sharing import Share, Sharing
@@ -25,10 +25,10 @@ WINDOWS_SHOWN, AGGREGATES_SHOWN, FEATURES_SHOWN, NAMES_SHOWN = 10, 4, 12, 3
 @short_lived
 def check(paths: Paths, as_json: Json = False) -> None:
     """Validate features and models, without Kafka. Exits with 1 if any is malformed."""
-    _, lineup, problems = _load(paths)
+    _, feature_set, problems = _load(paths)
     faults = [problem for problem in problems if not problem.needs_catalogue]
     deferred = [problem for problem in problems if problem.needs_catalogue]
-    features, models = len(lineup.features), len(lineup.models) + len(deferred)
+    features, models = len(feature_set.features), len(feature_set.models) + len(deferred)
     if as_json:
         found = {"problems": list(map(_described, faults)), "notes": list(map(_described, deferred))}
         print_json({"ok": not faults, "features": features, "models": models, **found})
@@ -61,10 +61,10 @@ def explain(
 
     if html and html.suffix.lower() not in (".html", ".htm"):  # `--html features.py` must not overwrite that.
         raise F3Error(f"--html takes the page to write, such as plan.html, not {html}")
-    compiled, lineup, problems = _load(paths)
+    compiled, feature_set, problems = _load(paths)
     for line in _problem_lines(problems):
         typer.echo(line, err=True)
-    sharing = Sharing(lineup)
+    sharing = Sharing(feature_set)
     for name in feature or ():
         if name not in sharing.shares:
             raise F3Error(f"these files define no sound feature {name!r}; {choose_from(name, sharing.shares)}")
@@ -86,14 +86,14 @@ def explain(
     raise typer.Exit(bool(faults))
 
 
-def _load(paths: list[Path]) -> tuple["Compiled", "Lineup", list["Problem"]]:
+def _load(paths: list[Path]) -> tuple["Compiled", "FeatureSet", list["Problem"]]:
     from f3.artifacts.dsl.loading import load
-    from f3.artifacts.dsl.local import local_lineup
+    from f3.artifacts.dsl.local import local_feature_set
 
     compiled = load(paths)
     if not (compiled.places or compiled.problems):
         raise F3Error("these files define no Feature or Model; see examples/quickstart.py")
-    return compiled, *local_lineup(compiled)
+    return compiled, *local_feature_set(compiled)
 
 
 def _described(problem: "Problem") -> dict[str, object]:
@@ -106,8 +106,8 @@ def _problem_lines(problems: list["Problem"]) -> list[str]:
     for problem in problems:
         names.setdefault((problem.place, problem.message, problem.needs_catalogue), []).append(problem.name or "")
     return [
-        plain(": ".join(filter(None, [place, "note" * is_note, _some_of(spoilt), message])))
-        for (place, message, is_note), spoilt in names.items()
+        plain(": ".join(filter(None, [place, "note" * is_note, _some_of(invalid), message])))
+        for (place, message, is_note), invalid in names.items()
     ]
 
 

@@ -14,7 +14,7 @@ from f3.cli.progress import warn
 from f3.cli.tables import plain, print_table
 
 if TYPE_CHECKING:
-    from f3.processor.releases.commands.status import Standing, Status
+    from f3.processor.releases.commands.status import NameStatus, Status
     from f3.processor.settings import Settings
 
 MAX_ROWS = 30
@@ -44,8 +44,8 @@ def status(
         _print_summary(found)
 
 
-def _matching(found: "Status", patterns: list[str]) -> list["Standing"]:
-    chosen: dict[str, Standing] = {}
+def _matching(found: "Status", patterns: list[str]) -> list["NameStatus"]:
+    chosen: dict[str, NameStatus] = {}
     for pattern in patterns:
         matches = {name: one for name, one in found.names.items() if name == pattern or fnmatchcase(name, pattern)}
         if not matches:
@@ -54,13 +54,13 @@ def _matching(found: "Status", patterns: list[str]) -> list["Standing"]:
     return list(chosen.values())
 
 
-def _as_json(found: "Status", chosen: list["Standing"]) -> dict[str, Any]:
+def _as_json(found: "Status", chosen: list["NameStatus"]) -> dict[str, Any]:
     from f3.processor.releases.commands.workers import is_running
 
     return {
         "service": found.service,
         "warnings": found.warnings,
-        "counts": Counter(standing.state for standing in chosen),
+        "counts": Counter(name_status.state for name_status in chosen),
         "workers": [report.model_dump() | {"running": is_running(report)} for report in found.workers],
         "windows": [asdict(window) | {"features": count} for window, count in found.windows.items()],
         "names": [vars(one) | {"figures": [figures.model_dump() for figures in one.figures]} for one in chosen],
@@ -71,8 +71,8 @@ def _print_summary(found: "Status") -> None:
     from f3.processor.releases.commands.status import State
 
     states = get_args(State)
-    counts = Counter(standing.state for standing in found.names.values())
-    served = Counter(standing.kind for standing in found.names.values() if standing.version)
+    counts = Counter(name_status.state for name_status in found.names.values())
+    served = Counter(name_status.kind for name_status in found.names.values() if name_status.version)
     by_state = ", ".join(f"{counts[state]:,} {state}" for state in reversed(states) if counts[state])
     print(f"Features served: {served['feature']:,}. Models: {served['model']:,}. {by_state or 'Nothing is published'}.")
     if found.service:
@@ -81,8 +81,8 @@ def _print_summary(found: "Status") -> None:
         print("No release service is running: f3 release or the next f3 publish will finish what is queued.")
     _print_workers(found)
     _print_windows(found)
-    listed = [standing for standing in found.names.values() if standing.state != "retired"]
-    listed.sort(key=lambda standing: (states.index(standing.state), standing.kind != "model"))
+    listed = [name_status for name_status in found.names.values() if name_status.state != "retired"]
+    listed.sort(key=lambda name_status: (states.index(name_status.state), name_status.kind != "model"))
     # In a long list, the features that are simply live would bury the rest.
     notable = [one for one in listed if len(listed) <= MAX_ROWS or one.state != "live" or one.kind == "model"]
     if shown := notable[:MAX_ROWS]:
@@ -123,10 +123,10 @@ def _print_windows(found: "Status") -> None:
         print(f"and {len(windows) - MAX_ROWS:,} more; f3 status --json lists them all")
 
 
-def _print_standings(standings: list["Standing"], with_pins: bool) -> None:
+def _print_standings(standings: list["NameStatus"], with_pins: bool) -> None:
     from f3.processor.releases.records import some_of
 
-    def detail(one: "Standing") -> str:
+    def detail(one: "NameStatus") -> str:
         pins = [f"{model} (version {version})" for model, version in one.pins.items()] if with_pins else []
         return "; ".join(filter(None, [one.reason, f"read by {some_of(pins)}" if pins else ""]))
 

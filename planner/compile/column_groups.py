@@ -1,4 +1,4 @@
-"""Splits a pass's columns into strands, which share no store.
+"""Splits a pass's columns into column groups, which share no store.
 
 Each has the processor's cache to itself for a whole chunk, or a thread of its own with no waiting on the others.
 """
@@ -9,7 +9,7 @@ from f3.planner.compile.terms import StoreKey, Term
 
 
 def split_columns(columns: Sequence[Term], most: int) -> list[dict[int, Term]]:
-    """At least one strand and up to `most`, of about equal width. Each has its columns by position."""
+    """At least one column group and up to `most`, of about equal width. Each has its columns by position."""
     if most == 1:
         return [dict(enumerate(columns))]
     tied_to: dict[StoreKey, StoreKey] = {}
@@ -27,7 +27,7 @@ def split_columns(columns: Sequence[Term], most: int) -> list[dict[int, Term]]:
     for position, stores in enumerate(stores_read):
         bundles.setdefault(head(stores[0]) if stores else None, []).append(position)
     stateless = bundles.pop(None, [])
-    strands: list[list[int]] = [[] for _ in range(max(min(most, len(bundles)), 1))]
+    column_groups: list[list[int]] = [[] for _ in range(max(min(most, len(bundles)), 1))]
     for bundle in [*sorted(bundles.values(), key=len, reverse=True), stateless]:
-        min(strands, key=len).extend(bundle)
-    return [{position: columns[position] for position in sorted(strand)} for strand in strands]
+        min(column_groups, key=len).extend(bundle)
+    return [{position: columns[position] for position in sorted(column_group)} for column_group in column_groups]

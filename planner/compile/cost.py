@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.graph.nodes import Node
 from f3.artifacts.graph.operations import OPERATIONS
 
@@ -37,7 +37,7 @@ class Cost:
         )
 
 
-class Bill:
+class CostTotal:
     """The running cost of a set of features, in which shared work is paid for once."""
 
     def __init__(self, features: Iterable[FeatureArtifact] = ()) -> None:
@@ -68,8 +68,8 @@ class Bill:
         return items
 
 
-def estimate(lineup: Lineup) -> Cost:
-    return Bill(lineup.features.values()).total
+def estimate(feature_set: FeatureSet) -> Cost:
+    return CostTotal(feature_set.features.values()).total
 
 
 def _itemise(node: Node) -> dict[object, Cost]:

@@ -20,7 +20,7 @@ class Gaps:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Need:
+class HistoryNeed:
     """Equal ones are mostly one object, which is quick to hash."""
 
     topic: str
@@ -34,11 +34,11 @@ class Need:
         return -NEVER if until == -NEVER else (until // step + 1) * step + self.reach.far_us
 
 
-_shared_need = lru_cache(maxsize=1 << 14)(Need)
+_shared_need = lru_cache(maxsize=1 << 14)(HistoryNeed)
 
 
 @lru_cache(maxsize=1 << 17)
-def _need(answer: Term) -> Need | None:
+def _need(answer: Term) -> HistoryNeed | None:
     store, reach = answer.inputs[0].params
     if store.kind == "table":  # Its rows outlive trimming.
         return None
@@ -47,15 +47,15 @@ def _need(answer: Term) -> Need | None:
     return _shared_need(store.topic, frozenset(paths), reach)
 
 
-def needs_of(columns: Sequence[Term]) -> dict[Need, list[int]]:
-    needs: defaultdict[Need | None, list[int]] = defaultdict(list)
+def needs_of(columns: Sequence[Term]) -> dict[HistoryNeed, list[int]]:
+    needs: defaultdict[HistoryNeed | None, list[int]] = defaultdict(list)
     for index, column in enumerate(columns):
         for answer in column.reads:
             needs[_need(answer)].append(index)
     return {need: indexes for need, indexes in needs.items() if need}
 
 
-def warm_from(needs: Mapping[Need, list[int]], width: int, gaps: Mapping[str, Gaps]) -> np.ndarray:
+def warm_from(needs: Mapping[HistoryNeed, list[int]], width: int, gaps: Mapping[str, Gaps]) -> np.ndarray:
     """For each column, the first trigger time at which it has a value."""
     times = np.full(width, -NEVER)
     for need, columns in needs.items():

@@ -1,4 +1,4 @@
-"""A lineup becomes one flat plan, by a list of passes that need no broker and no clock."""
+"""A feature set becomes one flat plan, by a list of passes that need no broker and no clock."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from functools import lru_cache
 from itertools import chain
 
 from f3.artifacts.catalogue.artifact import ModelArtifact
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.catalogue.layout import Layout
-from f3.artifacts.catalogue.signature import Outline
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.catalogue.signature import Signature
+from f3.artifacts.gc_pause import gc_paused
 from f3.artifacts.graph.schema import SourceSpec, list_of
 from f3.planner.compile.column_groups import split_columns
 from f3.planner.compile.frames import Frame
-from f3.planner.compile.history import Need, needs_of
+from f3.planner.compile.history import HistoryNeed, needs_of
 from f3.planner.compile.lowering import NUMBER, Items, lower, shard_of
 from f3.planner.compile.stages import Stage, plan_stages
 from f3.planner.compile.store_plans import StorePlan, plan_stores
@@ -21,7 +21,7 @@ from f3.planner.compile.terms import StoreKey, Term, answers_of
 
 
 @dataclass(frozen=True, slots=True)
-class Output:
+class ModelOutput:
     """One model's share of a pass."""
 
     layout: Layout
@@ -37,9 +37,9 @@ class Pass:
     topic: str
     each: str | None
     where: Term | None  # Which events trigger it.
-    outputs: list[Output]
-    strands: list[list[Stage]]  # Each has a stage for the events and, with `each`, one for their items.
-    needs: dict[Need, list[int]]  # The columns that depend on each stretch of history.
+    outputs: list[ModelOutput]
+    column_groups: list[list[Stage]]  # Each has a stage for the events and, with `each`, one for their items.
+    needs: dict[HistoryNeed, list[int]]  # The columns that depend on each stretch of history.
 
     @property
     def width(self) -> int:
@@ -47,14 +47,14 @@ class Pass:
 
     @property
     def stages(self) -> list[Stage]:
-        return list(chain(*self.strands))
+        return list(chain(*self.column_groups))
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     sources: dict[str, SourceSpec]
     stores: dict[StoreKey, StorePlan]
-    intakes: dict[str, Frame]  # By topic: what is computed for every event, trigger or not.
+    inputs_by_topic: dict[str, Frame]  # By topic: what is computed for every event, trigger or not.
     passes: list[Pass]
     shard_key: str | None
 
@@ -63,7 +63,7 @@ class Plan:
         return [output.layout for one in self.passes for output in one.outputs]
 
     def retention_us(self, topic: str) -> int:
-        """How far behind the frontier an event of this source can still change a value."""
+        """How far behind the watermark an event of this source can still change a value."""
         reaches = (s.retention_us for key, s in self.stores.items() if key.topic == topic and key.kind != "table")
         return max(reaches, default=self.sources[topic].grace_us)
 
@@ -75,76 +75,86 @@ class Plan:
         """A plan that fills these stores, which are of these topics, and emits nothing."""
         stores = {key: self.stores[key] for key in keys}
         sources = {topic: self.sources[topic] for topic in topics}
-        return Plan(sources, stores, _plan_intakes(sources, stores, []), [], self.shard_key)
+        return Plan(sources, stores, _plan_inputs(sources, stores, []), [], self.shard_key)
 
 
-@collector_paused()
-def build_plan(lineup: Lineup, shard_key: str | None = None, previous: Plan | None = None, strands: int = 1) -> Plan:
-    """`previous` only makes the plan quicker to switch to, and `strands` quicker to run; neither changes a value.
+@gc_paused()
+def build_plan(
+    feature_set: FeatureSet, shard_key: str | None = None, previous: Plan | None = None, column_groups: int = 1
+) -> Plan:
+    """`previous` only makes the plan quicker to switch to, and `column_groups` quicker to run; neither changes a value.
 
-    A plan of one pass gets up to that many strands, and then gives its vectors column by column.
+    A plan of one pass gets up to that many column groups, and then gives its vectors column by column.
     """
-    triggers: dict[tuple[str, str | None, Term | None], list[Output]] = {}
-    for name in sorted(lineup.models):
-        model = lineup.models[name]
+    triggers: dict[tuple[str, str | None, Term | None], list[ModelOutput]] = {}
+    for name in sorted(feature_set.models):
+        model = feature_set.models[name]
         trigger = model.on, model.each, lower(model.where[0]) if model.where else None
-        triggers.setdefault(trigger, []).append(_plan_output(lineup, model, shard_key))
+        triggers.setdefault(trigger, []).append(_plan_output(feature_set, model, shard_key))
     served: dict[str, set[Term]] = {}
     for (topic, _, _), outputs in triggers.items():
         served.setdefault(topic, set()).update(*(output.answers for output in outputs))
-    standing_by = answers_of(_standing_by(lineup))
-    stores = plan_stores(served, standing_by, lineup.sources, shard_key, previous.stores if previous else {})
-    strands = strands if len(triggers) == 1 else 1
-    passes = [_plan_pass(*trigger, outputs, stores, strands) for trigger, outputs in triggers.items()]
-    sources = dict(sorted(lineup.sources.items()))
-    return Plan(sources, stores, _plan_intakes(sources, stores, passes), passes, shard_key)
+    standing_by = answers_of(_standing_by(feature_set))
+    stores = plan_stores(served, standing_by, feature_set.sources, shard_key, previous.stores if previous else {})
+    column_groups = column_groups if len(triggers) == 1 else 1
+    passes = [_plan_pass(*trigger, outputs, stores, column_groups) for trigger, outputs in triggers.items()]
+    sources = dict(sorted(feature_set.sources.items()))
+    return Plan(sources, stores, _plan_inputs(sources, stores, passes), passes, shard_key)
 
 
 @lru_cache(maxsize=1 << 17)
-def _columns_of(feature: Outline, items: Items | None) -> list[Term]:
+def _columns_of(feature: Signature, items: Items | None) -> list[Term]:
     return [lower(node, NUMBER, items) for node in feature.graph]
 
 
-def _standing_by(lineup: Lineup) -> list[Term]:
+def _standing_by(feature_set: FeatureSet) -> list[Term]:
     """The columns of features that no model reads, or only over a list."""
-    read = {o.label for model in lineup.models.values() if not model.each for o in lineup.outlines_of(model)}
-    return [c for label in lineup.features.keys() - read for c in _columns_of(lineup.features[label].outline, None)]
+    read = {
+        o.label for model in feature_set.models.values() if not model.each for o in feature_set.signatures_of(model)
+    }
+    return [
+        c
+        for label in feature_set.features.keys() - read
+        for c in _columns_of(feature_set.features[label].signature, None)
+    ]
 
 
-def _plan_output(lineup: Lineup, model: ModelArtifact, shard_key: str | None) -> Output:
-    spec = lineup.sources[model.on]
+def _plan_output(feature_set: FeatureSet, model: ModelArtifact, shard_key: str | None) -> ModelOutput:
+    spec = feature_set.sources[model.on]
     items = model.each and Items(model.each, frozenset(path for path in spec.fields if list_of(path) == model.each))
-    columns = list(chain.from_iterable([_columns_of(feature, items or None) for feature in lineup.outlines_of(model)]))
+    columns = list(
+        chain.from_iterable([_columns_of(feature, items or None) for feature in feature_set.signatures_of(model)])
+    )
     # By the model's key, so that one worker writes a key's vectors, in order.
     shard = shard_of(spec, [shard_key]) or shard_of(spec, model.key)
-    return Output(lineup.layout(model), columns, answers_of(columns), shard)
+    return ModelOutput(feature_set.layout(model), columns, answers_of(columns), shard)
 
 
 def _plan_pass(
     topic: str,
     each: str | None,
     where: Term | None,
-    outputs: list[Output],
+    outputs: list[ModelOutput],
     stores: dict[StoreKey, StorePlan],
-    most_strands: int,
+    most_column_groups: int,
 ) -> Pass:
     columns = [column for output in outputs for column in output.columns]
     answers = set[Term]().union(*(output.answers for output in outputs))
-    shares = split_columns(columns, most_strands)
-    strands = [
+    shares = split_columns(columns, most_column_groups)
+    column_groups = [
         plan_stages(share, answers if len(shares) == 1 else answers_of(share.values()), each is not None, stores)
         for share in shares
     ]
-    return Pass(topic, each, where, outputs, strands, needs_of(columns))
+    return Pass(topic, each, where, outputs, column_groups, needs_of(columns))
 
 
-def _plan_intakes(
+def _plan_inputs(
     sources: dict[str, SourceSpec], stores: dict[StoreKey, StorePlan], passes: list[Pass]
 ) -> dict[str, Frame]:
     wanted: dict[str, list[Term | None]] = {topic: [] for topic in sources}
     for key, store in stores.items():
         wanted[key.topic] += [store.key, key.only, store.shard, *store.columns]
     for one in passes:
-        wanted[one.topic] += [term for stages in one.strands for term in stages[0].frame.given]
+        wanted[one.topic] += [term for stages in one.column_groups for term in stages[0].frame.given]
         wanted[one.topic] += [one.where, *(output.shard for output in one.outputs)]
     return {topic: Frame([term for term in terms if term is not None]) for topic, terms in wanted.items()}

@@ -20,7 +20,7 @@ class StorePlan:
     tiles: list[Tile]
     positions: dict[Lane, int]  # Of the lanes, in a summary of all the tiles.
     masks: list[Term]
-    retention_us: int  # How far behind the frontier a trigger can still look.
+    retention_us: int  # How far behind the watermark a trigger can still look.
     unsettled_us: int  # How far behind it a window can still end.
     shard: Term | None  # Of an event, if each worker keeps only its own shards' keys.
     folded_lanes: frozenset[Lane]  # What its buckets hold, if it folds old events into any.

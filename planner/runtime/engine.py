@@ -7,24 +7,24 @@ from operator import methodcaller
 
 import numpy as np
 
-from f3.planner.batches import Batch, Duty, Ints, Vectors
+from f3.planner.batches import Assignment, Batch, Ints, Vectors
 from f3.planner.compile.history import Gaps, warm_from
 from f3.planner.compile.plan import Plan
 from f3.planner.compile.terms import StoreKey
 from f3.planner.opcodes import NEVER
-from f3.planner.runtime.inputs import Intake
+from f3.planner.runtime.inputs import Inputs
 from f3.planner.runtime.passes import Chunk, Triggers, spans_of
 from f3.planner.runtime.runner import Runner
 from f3.planner.simd.interpreter import Interpreter
 from f3.planner.state.store import NO_ROWS, Store
 
 # A batch is cut into sections, whose events are taken in together; those into chunks, whose vectors come out
-# together; and those into stretches, whose answers from the stores must stay in the processor's cache.
+# together; and those into slices, whose answers from the stores must stay in the processor's cache.
 SECTION_BYTES = 32 << 20
 MAX_SECTION_EVENTS = 1 << 16
 CHUNK_BYTES = 8 << 20
 COLUMN_CHUNK_BYTES = 64 << 20  # Whoever wants columns pays for each, so they should be long.
-STRETCH_BYTES = 4 << 20
+SLICE_BYTES = 4 << 20
 # Every pass is called for each chunk and stretch. With many passes, those calls cost more than the cache saves.
 CALLS_PER_LIMIT = 32
 MAX_LIMIT_FACTOR = 16
@@ -34,7 +34,7 @@ BYTES_PER_STORE = 8 << 10
 
 
 class Engine:
-    """For one thread at a time. With `threads`, it shares out the plan's strands."""
+    """For one thread at a time. With `threads`, it shares out the plan's column groups."""
 
     def __init__(self, plan: Plan, column_major: bool = False, threads: int = 1) -> None:
         self.stores: dict[StoreKey, Store] = {}
@@ -51,11 +51,15 @@ class Engine:
         self._store_bytes = BYTES_PER_STORE * len(self.stores)
         for key, store in self.stores.items():
             store.adopt(plan.stores[key])
-        strands = [list(chain(*alike)) for alike in zip(*(one.strands for one in plan.passes), strict=True)] or [[]]
-        strand_of = {lookup.store: at for at, stages in enumerate(strands) for s in stages for lookup in s.lookups}
+        column_groups = [
+            list(chain(*alike)) for alike in zip(*(one.column_groups for one in plan.passes), strict=True)
+        ] or [[]]
+        column_group_of = {
+            lookup.store: at for at, stages in enumerate(column_groups) for s in stages for lookup in s.lookups
+        }
         self._runners = [
-            Runner(at, stages, {key: store for key, store in self.stores.items() if strand_of.get(key, 0) == at})
-            for at, stages in enumerate(strands)
+            Runner(at, stages, {key: store for key, store in self.stores.items() if column_group_of.get(key, 0) == at})
+            for at, stages in enumerate(column_groups)
         ]
         self.set_gaps(self._gaps)
 
@@ -63,63 +67,67 @@ class Engine:
         self._gaps = gaps
         self._warm_from = [warm_from(one.needs, one.width, gaps) for one in self.plan.passes]
 
-    def run(self, batch: Batch, duty: Duty | None = None) -> Iterator[Vectors]:
-        """Stores the events and yields their vectors, as it is iterated. With no duty, it does all the work."""
-        batch = {topic: events for topic, events in batch.items() if topic in self.plan.sources and len(events.order)}
+    def run(self, batch: Batch, assignment: Assignment | None = None) -> Iterator[Vectors]:
+        """Stores the events and yields their vectors, as it is iterated. With no assignment, it does all the work."""
+        batch = {topic: events for topic, events in batch.items() if topic in self.plan.sources and len(events.seq)}
         for section in self._sections(batch):
-            intakes = {topic: Intake(self.plan.intakes[topic], e, self._interpreter) for topic, e in section.items()}
-            yield from self._run_section(intakes, duty)
+            inputs_by_topic = {
+                topic: Inputs(self.plan.inputs_by_topic[topic], e, self._interpreter) for topic, e in section.items()
+            }
+            yield from self._run_section(inputs_by_topic, assignment)
 
-    def expire(self, frontier_us: int, settled_order: int = NEVER, topic: str | None = None) -> None:
-        """Frees what no trigger within its grace of the frontier can see, of one topic or all.
+    def expire(self, watermark_us: int, settled_seq: int = NEVER, topic: str | None = None) -> None:
+        """Frees what no trigger within its grace of the watermark can see, of one topic or all.
 
-        Events from the settled order on can still be forgotten afterwards.
+        Events from the settled sequence number on can still be forgotten afterwards.
         """
 
         def expire_own(runner: Runner) -> None:
             for key, store in runner.stores.items():
                 if topic in (None, key.topic):
-                    store.expire(frontier_us, settled_order)
+                    store.expire(watermark_us, settled_seq)
 
         self._share(expire_own)
 
-    def forget(self, from_order: int) -> None:
-        """Undoes the events from this order on, so that they can be run again."""
+    def forget(self, from_seq: int) -> None:
+        """Undoes the events from this sequence number on, so that they can be run again."""
         for store in self.stores.values():
-            store.forget(from_order)
+            store.forget(from_seq)
 
     def _sections(self, batch: Batch) -> Iterator[Batch]:
         if not batch:
             return
-        widest = max(len(self.plan.intakes[topic].row_of) for topic in batch)
+        widest = max(len(self.plan.inputs_by_topic[topic].row_of) for topic in batch)
         size = min(MAX_SECTION_EVENTS, max((SECTION_BYTES + self._store_bytes) // (8 * widest + 1), 256))
-        if sum(len(events.order) for events in batch.values()) <= size:
+        if sum(len(events.seq) for events in batch.values()) <= size:
             yield batch
             return
-        orders = _merged([events.order for events in batch.values()])
-        for start, end in pairwise([*orders[::size], NEVER]):
-            spans = {topic: np.searchsorted(events.order, [start, end]) for topic, events in batch.items()}
+        seqs = _merged([events.seq for events in batch.values()])
+        for start, end in pairwise([*seqs[::size], NEVER]):
+            spans = {topic: np.searchsorted(events.seq, [start, end]) for topic, events in batch.items()}
             yield {topic: batch[topic].between(*span) for topic, span in spans.items() if span[0] < span[1]}
 
-    def _run_section(self, intakes: dict[str, Intake], duty: Duty | None) -> Iterator[Vectors]:
+    def _run_section(self, inputs_by_topic: dict[str, Inputs], assignment: Assignment | None) -> Iterator[Vectors]:
         plan = self.plan
         rows = {}
         for key, kept in plan.stores.items():
-            if key.topic in intakes:
-                rows[key] = intakes[key.topic].rows(kept.key, key.only, kept.shard, duty)
+            if key.topic in inputs_by_topic:
+                rows[key] = inputs_by_topic[key.topic].rows(kept.key, key.only, kept.shard, assignment)
         passes = {
-            i: Triggers(one, intakes[one.topic], duty) for i, one in enumerate(plan.passes) if one.topic in intakes
+            i: Triggers(one, inputs_by_topic[one.topic], assignment)
+            for i, one in enumerate(plan.passes)
+            if one.topic in inputs_by_topic
         }
-        sizes = [(triggers.orders, triggers.chunk_bytes()) for triggers in passes.values()]
+        sizes = [(triggers.seqs, triggers.chunk_bytes()) for triggers in passes.values()]
         limit = max(self._worth_calls(CHUNK_BYTES, len(passes)), COLUMN_CHUNK_BYTES if self._column_major else 0)
         for start, end in spans_of(-NEVER, NEVER, sizes, limit):
             chunks = {}
             for index, triggers in passes.items():
-                first, last = np.searchsorted(triggers.orders, [start, end])
+                first, last = np.searchsorted(triggers.seqs, [start, end])
                 if first < last:
                     chunks[index] = Chunk(triggers, first, last, self._interpreter, self._column_major)
-            stretch_bytes = self._worth_calls(STRETCH_BYTES, len(chunks))
-            self._share(methodcaller("fill", list(chunks.values()), intakes, rows, (start, end), stretch_bytes))
+            slice_bytes = self._worth_calls(SLICE_BYTES, len(chunks))
+            self._share(methodcaller("fill", list(chunks.values()), inputs_by_topic, rows, (start, end), slice_bytes))
             for index, chunk in chunks.items():
                 yield from chunk.vectors(self._warm_from[index])
 
@@ -145,5 +153,5 @@ def compile_kernels(plan: Plan) -> None:
         empty.log.drop_before(0)
 
 
-def _merged(orders: list[Ints]) -> Ints:
-    return orders[0] if len(orders) == 1 else np.sort(np.concatenate(orders), kind="stable")
+def _merged(seqs: list[Ints]) -> Ints:
+    return seqs[0] if len(seqs) == 1 else np.sort(np.concatenate(seqs), kind="stable")

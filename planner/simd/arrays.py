@@ -46,8 +46,8 @@ def used_up(source: np.ndarray, count: int) -> Iterator[tuple[int, np.ndarray]]:
 def move(source: np.ndarray, target: np.ndarray, count: int) -> None:
     """Copies the first items, after which the source is void."""
     for start, piece in used_up(source, count):
-        octets = piece.view(np.uint8)  # NumPy copies records field by field.
-        target[start : start + len(piece)].view(np.uint8)[..., : octets.shape[-1]] = octets
+        raw_bytes = piece.view(np.uint8)  # NumPy copies records field by field.
+        target[start : start + len(piece)].view(np.uint8)[..., : raw_bytes.shape[-1]] = raw_bytes
 
 
 def with_room(pool: np.ndarray, needed: int, used: int) -> np.ndarray:

@@ -51,8 +51,8 @@ def fill_codes(values: pa.Array, out: Ints) -> None:
 def text_buffers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The offsets and the bytes of an array of text."""
     _, offsets, text = values.buffers()
-    octets = np.frombuffer(text, np.uint8) if text else _NO_BYTES
-    return _read_only(np.frombuffer(offsets, np.int32)[values.offset :]), _read_only(octets)
+    raw_bytes = np.frombuffer(text, np.uint8) if text else _NO_BYTES
+    return _read_only(np.frombuffer(offsets, np.int32)[values.offset :]), _read_only(raw_bytes)
 
 
 def _fill_numbers(values: pa.Array, out: Ints) -> None:

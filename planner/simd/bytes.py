@@ -12,9 +12,9 @@ BLOCK = 16
 _BLOCK, _INT64 = ir.VectorType(ir.IntType(8), BLOCK), ir.IntType(64)
 
 
-def _place(context: Any, builder: Any, kind: Any, octets: Any, index: Any, held: Any) -> Any:
+def _place(context: Any, builder: Any, kind: Any, raw_bytes: Any, index: Any, held: Any) -> Any:
     size = held.get_abi_size(context.target_data)
-    return builder.bitcast(address_of(context, builder, kind, octets, index, size), held.as_pointer())
+    return builder.bitcast(address_of(context, builder, kind, raw_bytes, index, size), held.as_pointer())
 
 
 def _first_set(builder: Any, flags: Any) -> Any:
@@ -22,39 +22,41 @@ def _first_set(builder: Any, flags: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def byte_at(_: Any, octets: Any, index: Any) -> Any:
+def byte_at(_: Any, raw_bytes: Any, index: Any) -> Any:
     """Like octets[index], without the test for an index that counts from the end."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.zext(builder.load(address_of(context, builder, octets, values[0], values[1], 1)), _INT64)
+        return builder.zext(builder.load(address_of(context, builder, raw_bytes, values[0], values[1], 1)), _INT64)
 
-    return types.int64(octets, types.int64), emit
+    return types.int64(raw_bytes, types.int64), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def plain_run(_: Any, octets: Any, index: Any) -> Any:
+def plain_run(_: Any, raw_bytes: Any, index: Any) -> Any:
     """How many bytes of a block come before a quote, a backslash, a control character or one beyond ASCII."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        block = builder.load(_place(context, builder, octets, values[0], values[1], _BLOCK), align=1)
+        block = builder.load(_place(context, builder, raw_bytes, values[0], values[1], _BLOCK), align=1)
         quotes, backslashes, others = (
             builder.icmp_signed(test, block, _BLOCK([ord(character)] * BLOCK))
             for test, character in (("==", '"'), ("==", "\\"), ("<", " "))
         )
         return _first_set(builder, builder.or_(builder.or_(quotes, backslashes), others))
 
-    return types.int64(octets, types.int64), emit
+    return types.int64(raw_bytes, types.int64), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def equal_run(_: Any, octets: Any, one: Any, other: Any) -> Any:
+def equal_run(_: Any, raw_bytes: Any, one: Any, other: Any) -> Any:
     """How many bytes of two blocks come before their first difference."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        blocks = [builder.load(_place(context, builder, octets, values[0], at, _BLOCK), align=1) for at in values[1:]]
+        blocks = [
+            builder.load(_place(context, builder, raw_bytes, values[0], at, _BLOCK), align=1) for at in values[1:]
+        ]
         return _first_set(builder, builder.icmp_signed("!=", *blocks))
 
-    return types.int64(octets, types.int64, types.int64), emit
+    return types.int64(raw_bytes, types.int64, types.int64), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -68,11 +70,11 @@ def copy_block(_: Any, source: Any, start: Any, target: Any, to: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def put_word(_: Any, octets: Any, index: Any, word: Any) -> Any:
+def put_word(_: Any, raw_bytes: Any, index: Any, word: Any) -> Any:
     """Writes eight bytes, the lowest first."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _place(context, builder, octets, values[0], values[1], _INT64), align=1)
+        builder.store(values[2], _place(context, builder, raw_bytes, values[0], values[1], _INT64), align=1)
         return context.get_dummy_value()
 
-    return types.void(octets, types.int64, types.int64), emit
+    return types.void(raw_bytes, types.int64, types.int64), emit

@@ -41,31 +41,31 @@ def mix(seed: int, code: int) -> Any:
 
 
 @inline
-def _hash_bytes(octets: Any, start: int, end: int) -> Any:
+def _hash_bytes(raw_bytes: Any, start: int, end: int) -> Any:
     at, state = start, P5
     if end - start >= 32:
         a, b, c, d = P1 + P2, P2, U(0), U(0) - P1
         while end - at >= 32:
-            a, b = _round(a, word_at(octets, at, 8)), _round(b, word_at(octets, at + 8, 8))
-            c, d = _round(c, word_at(octets, at + 16, 8)), _round(d, word_at(octets, at + 24, 8))
+            a, b = _round(a, word_at(raw_bytes, at, 8)), _round(b, word_at(raw_bytes, at + 8, 8))
+            c, d = _round(c, word_at(raw_bytes, at + 16, 8)), _round(d, word_at(raw_bytes, at + 24, 8))
             at += 32
         state = _rotated(a, U(1)) + _rotated(b, U(7)) + _rotated(c, U(12)) + _rotated(d, U(18))
         for lane in (a, b, c, d):
             state = (state ^ _round(U(0), lane)) * P1 + P4
     state += U(end - start)
     while end - at >= 8:
-        state = _with_word(state, word_at(octets, at, 8))
+        state = _with_word(state, word_at(raw_bytes, at, 8))
         at += 8
     if end - at >= 4:
-        state = _rotated(state ^ (word_at(octets, at, 4) * P1), U(23)) * P2 + P3
+        state = _rotated(state ^ (word_at(raw_bytes, at, 4) * P1), U(23)) * P2 + P3
         at += 4
     while at < end:
-        state = _rotated(state ^ (U(octets[at]) * P5), U(11)) * P1
+        state = _rotated(state ^ (U(raw_bytes[at]) * P5), U(11)) * P1
         at += 1
     return _avalanche(state)
 
 
 @kernel
-def hash_texts(offsets: Any, octets: Any, codes: Any) -> None:
+def hash_texts(offsets: Any, raw_bytes: Any, codes: Any) -> None:
     for row in range(len(codes)):
-        codes[row] = _hash_bytes(octets, wide(offsets[row]), wide(offsets[row + 1]))
+        codes[row] = _hash_bytes(raw_bytes, wide(offsets[row]), wide(offsets[row + 1]))

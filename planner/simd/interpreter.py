@@ -34,7 +34,7 @@ class Interpreter:
             self._buffer = aligned((program.slots, BLOCK))
             self._buffer.fill(0)  # Spare lanes are computed too, and denormal garbage would be slow.
         width = vectors.shape[1] if vectors.size else 0
-        # A lone row goes by column, since other strands may be writing the rest of it.
+        # A lone row goes by column, since other column groups may be writing the rest of it.
         by_row = not width or (vectors.flags.c_contiguous and count > 1)
         if by_row and len(self._staged) < width:
             self._staged = aligned((width, BLOCK), np.float32)

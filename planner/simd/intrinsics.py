@@ -150,17 +150,17 @@ def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, to: Any
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def word_at(_: Any, octets: Any, index: Any, size: Any) -> Any:
+def word_at(_: Any, raw_bytes: Any, index: Any, size: Any) -> Any:
     """The little-endian unsigned integer of `size` bytes, a constant, that starts at a byte."""
     if not isinstance(size, types.IntegerLiteral):
         return None
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = address_of(context, builder, octets, values[0], values[1], size.literal_value)
+        address = address_of(context, builder, raw_bytes, values[0], values[1], size.literal_value)
         word = builder.load(builder.bitcast(address, ir.IntType(8 * size.literal_value).as_pointer()), align=1)
         return builder.zext(word, _INT64)
 
-    return types.uint64(octets, types.int64, size), emit
+    return types.uint64(raw_bytes, types.int64, size), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -45,35 +45,35 @@ NODE = np.dtype(
     ]
 )
 
-# The ledger's entries. Each pool has a high-water mark and a chain of freed items; rows have one for each size.
+# The counters's entries. Each pool has a high-water mark and a chain of freed items; rows have one for each size.
 KEYS, TREES, LIVE_NODES, LIVE_ROWS, USED_NODES, USED_ROWS, USED_SUMMARIES, FREE_NODE, FREE_SUMMARY, FREE_ROWS = range(
     10
 )
-LEDGER_SIZE = FREE_ROWS + LEAF_ROWS + 1
+COUNTERS_SIZE = FREE_ROWS + LEAF_ROWS + 1
 
 
-class Forest(NamedTuple):
+class BTrees(NamedTuple):
     keys: Any  # An open-addressed table of KEY.
     nodes: Any
     rows: Any
     summaries: Any
-    ledger: Any
+    counters: Any
 
 
 @inline
-def summaries_needed(ledger: Any) -> Any:
+def summaries_needed(counters: Any) -> Any:
     """A tree of one leaf has no summary, and any other has at least three nodes."""
-    return 2 * (ledger[LIVE_NODES] - ledger[TREES] + MAX_DEPTH)
+    return 2 * (counters[LIVE_NODES] - counters[TREES] + MAX_DEPTH)
 
 
 @inline
-def has_room(forest: Forest) -> Any:
+def has_room(btrees: BTrees) -> Any:
     """For the worst that one more row can need."""
-    ledger = forest.ledger
+    counters = btrees.counters
     return (
-        (ledger[USED_ROWS] + LEAF_ROWS <= len(forest.rows))
-        & (ledger[USED_NODES] + MAX_DEPTH <= len(forest.nodes))
-        & (summaries_needed(ledger) <= len(forest.summaries))
+        (counters[USED_ROWS] + LEAF_ROWS <= len(btrees.rows))
+        & (counters[USED_NODES] + MAX_DEPTH <= len(btrees.nodes))
+        & (summaries_needed(counters) <= len(btrees.summaries))
     )
 
 
@@ -111,12 +111,12 @@ def row_after(nodes: Any, rows: Any, key: Any, time: int) -> tuple[Any, Any]:
 
 
 @inline
-def place(forest: Forest, key: Any, time: int, expected: int) -> Any:
+def place(btrees: BTrees, key: Any, time: int, expected: int) -> Any:
     """Opens a row for an event, after any others of the same time. At least `expected` are about to come."""
-    nodes, rows = forest.nodes, forest.rows
+    nodes, rows = btrees.nodes, btrees.rows
     at = NONE if key.root == NONE else seek(nodes, key, time)
     if at == NONE or nodes[at].size == nodes[at].capacity:
-        at = _make_room(nodes, rows, forest.ledger, key, at, time, min(expected, LEAF_ROWS))
+        at = _make_room(nodes, rows, btrees.counters, key, at, time, min(expected, LEAF_ROWS))
     leaf = nodes[at]
     row = leaf.child + wide(leaf.size)
     if leaf.last > time:
@@ -124,7 +124,7 @@ def place(forest: Forest, key: Any, time: int, expected: int) -> Any:
             copy_rows(rows, row - 1, row, 1)
             row -= 1
     leaf.size += 1
-    forest.ledger[LIVE_ROWS] += 1
+    btrees.counters[LIVE_ROWS] += 1
     while at != NONE:
         node = nodes[at]
         node.first, node.last, node.fresh = min(node.first, time), max(node.last, time), False
@@ -141,22 +141,22 @@ def copy_rows(rows: Any, source: int, target: int, count: int) -> None:
 
 
 @routine
-def _make_room(nodes: Any, rows: Any, ledger: Any, key: Any, at: int, time: int, expected: int) -> Any:
+def _make_room(nodes: Any, rows: Any, counters: Any, key: Any, at: int, time: int, expected: int) -> Any:
     """Returns the leaf that the time then belongs in."""
     if at != NONE and nodes[at].capacity < LEAF_ROWS:
-        move_leaf(rows, ledger, nodes[at], wide(0), FITTING[min(nodes[at].size + expected, LEAF_ROWS)])
+        move_leaf(rows, counters, nodes[at], wide(0), FITTING[min(nodes[at].size + expected, LEAF_ROWS)])
         return at
     is_append = at == NONE or (at == key.tail and time >= nodes[at].last)
     if at != NONE:  # The more leaves a key has, the likelier it is to fill the next.
         siblings = 1 if nodes[at].parent == NONE else FANOUT if nodes[at].parent != key.root else nodes[key.root].size
         expected = max(expected, min(siblings * ROWS_EXPECTED_PER_SIBLING, LEAF_ROWS)) if is_append else LEAF_ROWS
-    added = _take_node(nodes, ledger)
+    added = _take_node(nodes, counters)
     new = nodes[added]
     new.first, new.last, new.capacity = time, time, FITTING[expected]
-    new.child = _take_rows(rows, ledger, wide(new.capacity))
+    new.child = _take_rows(rows, counters, wide(new.capacity))
     if at == NONE:
         key.root = key.tail = added
-        ledger[TREES] += 1
+        counters[TREES] += 1
         return added
     full = nodes[at]
     if not is_append:  # An append starts an empty leaf, so that leaves in order stay full.
@@ -166,30 +166,30 @@ def _make_room(nodes: Any, rows: Any, ledger: Any, key: Any, at: int, time: int,
         rebound(nodes, rows, added)
     if at == key.tail:
         key.tail = added
-    _add_sibling(nodes, rows, ledger, key, at, added)
+    _add_sibling(nodes, rows, counters, key, at, added)
     return added if time >= new.first else at
 
 
 @routine
-def move_leaf(rows: Any, ledger: Any, leaf: Any, dropped: int, capacity: int) -> None:
+def move_leaf(rows: Any, counters: Any, leaf: Any, dropped: int, capacity: int) -> None:
     """Gives a leaf another capacity, or the same, without its first `dropped` rows."""
-    start = wide(leaf.child) if capacity == leaf.capacity else _take_rows(rows, ledger, capacity)
+    start = wide(leaf.child) if capacity == leaf.capacity else _take_rows(rows, counters, capacity)
     copy_rows(rows, leaf.child + dropped, start, leaf.size - dropped)
     if capacity != leaf.capacity:
-        free_rows(rows, ledger, leaf)
+        free_rows(rows, counters, leaf)
     leaf.child, leaf.size, leaf.capacity = start, leaf.size - dropped, capacity
-    ledger[LIVE_ROWS] -= dropped
+    counters[LIVE_ROWS] -= dropped
 
 
 @inline
-def _add_sibling(nodes: Any, rows: Any, ledger: Any, key: Any, at: int, added: int) -> None:
+def _add_sibling(nodes: Any, rows: Any, counters: Any, key: Any, at: int, added: int) -> None:
     while True:
         left, right = nodes[at], nodes[added]
         right.prev, right.next, left.next = at, left.next, added
         if right.next != NONE:
             nodes[right.next].prev = added
         if left.parent == NONE:
-            left.parent = key.root = _take_node(nodes, ledger)
+            left.parent = key.root = _take_node(nodes, counters)
             nodes[key.root].child, nodes[key.root].size = at, 1
         right.parent = above = wide(left.parent)
         parent = nodes[above]
@@ -201,7 +201,7 @@ def _add_sibling(nodes: Any, rows: Any, ledger: Any, key: Any, at: int, added: i
                 rebound(nodes, rows, above)
                 above = wide(nodes[above].parent)
             return
-        at, added = above, _take_node(nodes, ledger)
+        at, added = above, _take_node(nodes, counters)
         nodes[added].child = parent.child
         nodes[added].size = 1 if right.next == NONE else FANOUT // 2
         for _ in range(nodes[added].size):
@@ -227,14 +227,14 @@ def rebound(nodes: Any, rows: Any, at: int) -> None:
 
 
 @routine
-def _take_node(nodes: Any, ledger: Any) -> Any:
-    at = ledger[FREE_NODE]
+def _take_node(nodes: Any, counters: Any) -> Any:
+    at = counters[FREE_NODE]
     if at == NONE:
-        at = ledger[USED_NODES]
-        ledger[USED_NODES] += 1
+        at = counters[USED_NODES]
+        counters[USED_NODES] += 1
     else:
-        ledger[FREE_NODE] = nodes[at].next
-    ledger[LIVE_NODES] += 1
+        counters[FREE_NODE] = nodes[at].next
+    counters[LIVE_NODES] += 1
     node = nodes[at]
     node.parent = node.prev = node.next = node.summary = NONE
     node.size, node.capacity, node.fresh = 0, 0, False
@@ -242,17 +242,17 @@ def _take_node(nodes: Any, ledger: Any) -> Any:
 
 
 @inline
-def _take_rows(rows: Any, ledger: Any, capacity: int) -> Any:
-    start = ledger[FREE_ROWS + capacity]
+def _take_rows(rows: Any, counters: Any, capacity: int) -> Any:
+    start = counters[FREE_ROWS + capacity]
     if start == NONE:
-        start = ledger[USED_ROWS]
-        ledger[USED_ROWS] += capacity
+        start = counters[USED_ROWS]
+        counters[USED_ROWS] += capacity
     else:
-        ledger[FREE_ROWS + capacity] = rows[start, ROW_TIME]
+        counters[FREE_ROWS + capacity] = rows[start, ROW_TIME]
     return start
 
 
 @inline
-def free_rows(rows: Any, ledger: Any, leaf: Any) -> None:
-    rows[leaf.child, ROW_TIME] = ledger[FREE_ROWS + leaf.capacity]
-    ledger[FREE_ROWS + leaf.capacity] = leaf.child
+def free_rows(rows: Any, counters: Any, leaf: Any) -> None:
+    rows[leaf.child, ROW_TIME] = counters[FREE_ROWS + leaf.capacity]
+    counters[FREE_ROWS + leaf.capacity] = leaf.child

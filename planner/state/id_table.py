@@ -12,8 +12,8 @@ from f3.planner.state.keys import LOOKAHEAD
 
 MARK, TIME = range(2)
 EMPTY = 0  # So that a new table needs no filling.
-# An id is marked together with its era, so that one that is reused for ever makes no long chain.
-GRACES_PER_ERA = 64
+# An id is marked together with its epoch, so that one that is reused for ever makes no long chain.
+GRACES_PER_EPOCH = 64
 
 
 @inline
@@ -23,8 +23,8 @@ def _home(table: Any, mark: int) -> Any:
 
 
 @inline
-def _mark(code: int, era: int) -> Any:
-    return mix(era, code) | 1
+def _mark(code: int, epoch: int) -> Any:
+    return mix(epoch, code) | 1
 
 
 @inline
@@ -39,22 +39,22 @@ def _search(table: Any, mark: int, time: int, grace: int) -> Any:
 @kernel
 def note_ids(table: Any, codes: Any, times: Any, grace: int, marks: Any, slots: Any) -> None:
     """Sets each row's slot: where it was noted, -1 for a duplicate, or -2 if it has no id."""
-    length = GRACES_PER_ERA * (grace + 1)
-    era_start = era = 0
+    length = GRACES_PER_EPOCH * (grace + 1)
+    epoch_start = epoch = 0
     for row in range(len(codes)):
-        if not era_start <= times[row] < era_start + length:
-            era = times[row] // length
-            era_start = era * length
-        marks[row], slots[row] = _mark(codes[row], era), era
+        if not epoch_start <= times[row] < epoch_start + length:
+            epoch = times[row] // length
+            epoch_start = epoch * length
+        marks[row], slots[row] = _mark(codes[row], epoch), epoch
     for row in range(len(codes)):
         prefetch(table, 2 * _home(table, marks[min(row + LOOKAHEAD, len(codes) - 1)]))
-        time, era = times[row], slots[row]
+        time, epoch = times[row], slots[row]
         slot = _search(table, marks[row], time, grace)
-        neighbour = era - 1 if time - grace < era * length else era + (time + grace >= (era + 1) * length)
+        neighbour = epoch - 1 if time - grace < epoch * length else epoch + (time + grace >= (epoch + 1) * length)
         if codes[row] == NULL:
             slots[row] = -2
         elif table[slot, MARK] != EMPTY or (
-            neighbour != era and table[_search(table, _mark(codes[row], neighbour), time, grace), MARK] != EMPTY
+            neighbour != epoch and table[_search(table, _mark(codes[row], neighbour), time, grace), MARK] != EMPTY
         ):
             slots[row] = -1
         else:

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from f3.planner.opcodes import NULL, ROW_ORDER, ROW_TIME
+from f3.planner.opcodes import NULL, ROW_SEQ, ROW_TIME
 from f3.planner.simd.hashing import P1, P2
 from f3.planner.simd.intrinsics import prefetch
 from f3.planner.simd.jit import inline, kernel, wide
-from f3.planner.state.btree import KEYS, NONE, Forest, place
+from f3.planner.state.btree import KEYS, NONE, BTrees, place
 
 LOOKAHEAD = 16
 # A probe is a trigger's visit to a store: these columns of an int64 matrix.
-PROBE_CODE, PROBE_TIME, PROBE_ORDER, PROBE_ANSWERS, PROBE_FIRST_VIEW, PROBE_END_VIEW = range(6)
+PROBE_CODE, PROBE_TIME, PROBE_SEQ, PROBE_ANSWERS, PROBE_FIRST_VIEW, PROBE_END_VIEW = range(6)
 PROBE_WIDTH = 6
 VIEW = np.dtype(
     [
@@ -53,7 +53,7 @@ def _enlist(key: Any, slot: int, visits: Any, count: int) -> Any:
 
 @kernel
 def chain(
-    keys: Any, ledger: Any, codes: Any, probes: Any, views: Any, blanks: Any, answers: Any, links: Any, visits: Any
+    keys: Any, counters: Any, codes: Any, probes: Any, views: Any, blanks: Any, answers: Any, links: Any, visits: Any
 ) -> int:
     """Lists the slots to visit and returns how many. A null key is stored nowhere, and all its answers are null.
 
@@ -67,7 +67,7 @@ def chain(
             key = keys[slot]
             if key.code == NULL:
                 key.code = codes[row]
-                ledger[KEYS] += 1
+                counters[KEYS] += 1
             count = _enlist(key, slot, visits, count)
             links[row], key.row = key.row, row
     for index in range(len(probes) - 1, -1, -1):
@@ -87,36 +87,36 @@ def chain(
 
 
 @inline
-def look_ahead(forest: Forest, visits: Any, visit: int) -> None:
+def look_ahead(btrees: BTrees, visits: Any, visit: int) -> None:
     """Each link from a slot to its rows is a cache miss, so they are started a few visits apart."""
     last = len(visits) - 1
-    prefetch(forest.keys, wide(visits[min(visit + 12, last)]))
-    prefetch(forest.nodes, wide(forest.keys[visits[min(visit + 6, last)]].tail))
-    tail = forest.keys[visits[min(visit + 2, last)]].tail
+    prefetch(btrees.keys, wide(visits[min(visit + 12, last)]))
+    prefetch(btrees.nodes, wide(btrees.keys[visits[min(visit + 6, last)]].tail))
+    tail = btrees.keys[visits[min(visit + 2, last)]].tail
     if tail != NONE:
-        leaf, width = forest.nodes[tail], forest.rows.shape[1]
+        leaf, width = btrees.nodes[tail], btrees.rows.shape[1]
         end = (leaf.child + wide(leaf.size) + 1) * width
         for cell in range(max(leaf.child * width, end - 192), end, 8):
-            prefetch(forest.rows, cell)
-        prefetch(forest.nodes, wide(leaf.prev))
-        prefetch(forest.nodes, wide(leaf.parent))
+            prefetch(btrees.rows, cell)
+        prefetch(btrees.nodes, wide(leaf.prev))
+        prefetch(btrees.nodes, wide(leaf.parent))
 
 
 @inline
-def row_is_next(key: Any, orders: Any, probes: Any) -> Any:
-    """An event counts in its own windows, so at equal order the row goes first."""
-    return key.row != NONE and (key.probe == NONE or orders[key.row] <= probes[key.probe, PROBE_ORDER])
+def row_is_next(key: Any, seqs: Any, probes: Any) -> Any:
+    """An event counts in its own windows, so at equal sequence numbers the row goes first."""
+    return key.row != NONE and (key.probe == NONE or seqs[key.row] <= probes[key.probe, PROBE_SEQ])
 
 
 @inline
-def insert(forest: Forest, key: Any, incoming: Any) -> Any:
+def insert(btrees: BTrees, key: Any, incoming: Any) -> Any:
     """Stores the key's next row, and returns where."""
-    times, orders, frame, first, sources, links = incoming
+    times, seqs, frame, first, sources, links = incoming
     source = wide(key.row)
-    at = place(forest, key, times[source], wide(1))
-    row = forest.rows[at]
-    row[ROW_TIME], row[ROW_ORDER] = times[source], orders[source]
-    for column in range(ROW_ORDER + 1, len(sources)):
+    at = place(btrees, key, times[source], wide(1))
+    row = btrees.rows[at]
+    row[ROW_TIME], row[ROW_SEQ] = times[source], seqs[source]
+    for column in range(ROW_SEQ + 1, len(sources)):
         if sources[column] != NONE:
             row[column] = frame[sources[column], first + source]
     key.row = links[source]

@@ -10,14 +10,14 @@ from f3.planner.opcodes import NEVER, NULL
 from f3.planner.simd.arrays import aligned, move, with_room
 from f3.planner.state import btree_rows
 from f3.planner.state.aggregation.value_counts import clear_tallies
-from f3.planner.state.aggregation.value_trie import EMPTY_TALLY, LEDGER_TWIG
+from f3.planner.state.aggregation.value_trie import EMPTY_TALLY, TRIE_HEADER
 from f3.planner.state.btree import (
+    COUNTERS_SIZE,
     FREE_NODE,
     FREE_SUMMARY,
     KEY,
     KEYS,
     LEAF_ROWS,
-    LEDGER_SIZE,
     LIVE_NODES,
     LIVE_ROWS,
     MAX_DEPTH,
@@ -27,7 +27,7 @@ from f3.planner.state.btree import (
     USED_NODES,
     USED_ROWS,
     USED_SUMMARIES,
-    Forest,
+    BTrees,
 )
 from f3.planner.state.keys import rehash
 
@@ -40,25 +40,25 @@ _EMPTY_KEY = np.array([(NULL, NONE, NONE, NONE, NONE)], KEY)
 
 class Log:
     def __init__(self, row_width: int) -> None:
-        ledger = np.zeros(LEDGER_SIZE, np.int64)
-        ledger[FREE_NODE:] = NONE
+        counters = np.zeros(COUNTERS_SIZE, np.int64)
+        counters[FREE_NODE:] = NONE
         rows = aligned((4 * LEAF_ROWS, row_width), np.int64)
-        self.forest = Forest(_empty_keys(16), aligned((4 * MAX_DEPTH,), NODE), rows, aligned((1, 0)), ledger)
+        self.btrees = BTrees(_empty_keys(16), aligned((4 * MAX_DEPTH,), NODE), rows, aligned((1, 0)), counters)
         self._busy_keys = self._counted_at_nodes = 0
         self.reset_caches(0, 0)
 
     @property
     def live_rows(self) -> int:
-        return int(self.forest.ledger[LIVE_ROWS])
+        return int(self.btrees.counters[LIVE_ROWS])
 
     @property
     def live_keys(self) -> int:
-        return int(self.forest.ledger[TREES])
+        return int(self.btrees.counters[TREES])
 
     @property
     def busy_keys(self) -> int:
         """About how many keys have several leaves. They are counted again when their nodes have grown by a quarter."""
-        keys, nodes = self.forest.keys, int(self.forest.ledger[LIVE_NODES]) - self.live_keys
+        keys, nodes = self.btrees.keys, int(self.btrees.counters[LIVE_NODES]) - self.live_keys
         if nodes * 4 > self._counted_at_nodes * 5 + len(keys) // 256:
             self._busy_keys, self._counted_at_nodes = int(np.count_nonzero(keys["root"] != keys["tail"])), nodes
         return self._busy_keys
@@ -66,53 +66,57 @@ class Log:
     @property
     def used_rows(self) -> Ints:
         """The pool up to its high-water mark, freed rows included."""
-        rows: Ints = self.forest.rows[: self.forest.ledger[USED_ROWS]]
+        rows: Ints = self.btrees.rows[: self.btrees.counters[USED_ROWS]]
         return rows
 
     @property
     def nbytes(self) -> int:
-        keys, nodes, _, summaries, ledger = self.forest
-        pools = (self.used_rows, nodes[: ledger[USED_NODES]], summaries[: ledger[USED_SUMMARIES]])
-        return sum(array.nbytes for array in (*pools, keys, self.tallies, self.twigs[: self.twigs[0]["total"]]))
+        keys, nodes, _, summaries, counters = self.btrees
+        pools = (self.used_rows, nodes[: counters[USED_NODES]], summaries[: counters[USED_SUMMARIES]])
+        return sum(
+            array.nbytes for array in (*pools, keys, self.tallies, self.trie_nodes[: self.trie_nodes[0]["total"]])
+        )
 
     def reset_caches(self, summary_width: int, tallies_per_key: int) -> None:
         """Summaries and tallies are made again when they are next needed."""
-        _, nodes, _, summaries, ledger = self.forest
-        nodes["summary"][: ledger[USED_NODES]], nodes["fresh"][: ledger[USED_NODES]] = NONE, False
-        ledger[USED_SUMMARIES], ledger[FREE_SUMMARY] = 0, NONE
+        _, nodes, _, summaries, counters = self.btrees
+        nodes["summary"][: counters[USED_NODES]], nodes["fresh"][: counters[USED_NODES]] = NONE, False
+        counters[USED_SUMMARIES], counters[FREE_SUMMARY] = 0, NONE
         if summaries.shape[1] != summary_width:
-            self.forest = self.forest._replace(summaries=aligned((len(summaries), summary_width)))
-        self.tallies = np.tile(EMPTY_TALLY, (len(self.forest.keys), tallies_per_key))
-        self.twigs = LEDGER_TWIG.copy()
+            self.btrees = self.btrees._replace(summaries=aligned((len(summaries), summary_width)))
+        self.tallies = np.tile(EMPTY_TALLY, (len(self.btrees.keys), tallies_per_key))
+        self.trie_nodes = TRIE_HEADER.copy()
 
     def widen(self, row_width: int) -> None:
-        rows = aligned((len(self.forest.rows), row_width), np.int64)
-        move(self.forest.rows, rows, len(self.used_rows))
-        self.forest = self.forest._replace(rows=rows)
+        rows = aligned((len(self.btrees.rows), row_width), np.int64)
+        move(self.btrees.rows, rows, len(self.used_rows))
+        self.btrees = self.btrees._replace(rows=rows)
 
     def expect(self, rows: int, bare_keys: int = 0) -> None:
         """Makes room for what kernels cannot stop for: new keys, and tallies of every row."""
-        ledger = self.forest.ledger
-        if ledger[KEYS] + rows + bare_keys > MAX_KEY_LOAD * len(self.forest.keys):
+        counters = self.btrees.counters
+        if counters[KEYS] + rows + bare_keys > MAX_KEY_LOAD * len(self.btrees.keys):
             self._rehash(rows + bare_keys)
         if self.tallies.size:
             needed = 2 * self.tallies.shape[1] * (self.live_rows + rows) + 1
-            self.twigs = with_room(self.twigs, needed, self.twigs[0]["total"])
+            self.trie_nodes = with_room(self.trie_nodes, needed, self.trie_nodes[0]["total"])
 
     def grow(self) -> None:
         """Makes room for at least one more row."""
-        keys, nodes, rows, summaries, ledger = self.forest
-        nodes = with_room(nodes, ledger[USED_NODES] + MAX_DEPTH, ledger[USED_NODES])
-        rows = with_room(rows, ledger[USED_ROWS] + LEAF_ROWS, ledger[USED_ROWS])
-        summaries = with_room(summaries, 2 * (ledger[LIVE_NODES] - ledger[TREES] + MAX_DEPTH), ledger[USED_SUMMARIES])
-        self.forest = Forest(keys, nodes, rows, summaries, ledger)
+        keys, nodes, rows, summaries, counters = self.btrees
+        nodes = with_room(nodes, counters[USED_NODES] + MAX_DEPTH, counters[USED_NODES])
+        rows = with_room(rows, counters[USED_ROWS] + LEAF_ROWS, counters[USED_ROWS])
+        summaries = with_room(
+            summaries, 2 * (counters[LIVE_NODES] - counters[TREES] + MAX_DEPTH), counters[USED_SUMMARIES]
+        )
+        self.btrees = BTrees(keys, nodes, rows, summaries, counters)
 
     def _rehash(self, spare: int) -> None:
         """Also lets go of the keys that have no events."""
         size = 1 << int((self.live_keys * 1.25 + spare) / MAX_KEY_LOAD + 16).bit_length()
         keys, moved_from = _empty_keys(size), np.full(size, NONE, np.int32)
-        self.forest.ledger[KEYS] = rehash(self.forest.keys, keys, moved_from)
-        self.forest = self.forest._replace(keys=keys)
+        self.btrees.counters[KEYS] = rehash(self.btrees.keys, keys, moved_from)
+        self.btrees = self.btrees._replace(keys=keys)
         tallies = np.tile(EMPTY_TALLY, (size, self.tallies.shape[1]))
         if tallies.size:
             tallies[moved_from != NONE] = self.tallies[moved_from[moved_from != NONE]]
@@ -120,33 +124,33 @@ class Log:
 
     def drop_before(self, time_us: int, keeps_latest: bool = False, codes: Ints | None = None) -> None:
         """For all keys, or only these."""
-        keys = self.forest.keys
+        keys = self.btrees.keys
         chosen = keys["root"] != NONE
         if codes is not None:
             chosen &= np.isin(keys["code"], codes)
         if self.tallies.size:
-            clear_tallies(self.tallies, self.twigs, time_us)
-        btree_rows.drop_rows(self.forest, np.flatnonzero(chosen), time_us, keeps_latest)
+            clear_tallies(self.tallies, self.trie_nodes, time_us)
+        btree_rows.drop_rows(self.btrees, np.flatnonzero(chosen), time_us, keeps_latest)
 
     def codes(self) -> Ints:
         """In several sweeps of the table. In its own order they would crowd one end of a smaller, growing one."""
-        keys = self.forest.keys
+        keys = self.btrees.keys
         codes = keys["code"][keys["root"] != NONE]
         return np.concatenate([codes[start::KEY_SWEEPS] for start in range(KEY_SWEEPS)])
 
-    def codes_since(self, order: int) -> Ints:
-        """The keys that have a row from an order on."""
+    def codes_since(self, seq: int) -> Ints:
+        """The keys that have a row from a sequence number on."""
         codes = self.codes()
-        recent: Ints = codes[self.measure(codes, order)[1] > 0]
+        recent: Ints = codes[self.measure(codes, seq)[1] > 0]
         return recent
 
-    def measure(self, codes: Ints, since_order: int = NEVER) -> tuple[Ints, Ints]:
-        """How many rows each key has, and how many of them from an order on."""
+    def measure(self, codes: Ints, since_seq: int = NEVER) -> tuple[Ints, Ints]:
+        """How many rows each key has, and how many of them from a sequence number on."""
         sizes, recent = np.zeros((2, len(codes)), np.int64)
-        btree_rows.measure(self.forest, codes, since_order, sizes, recent)
+        btree_rows.measure(self.btrees, codes, since_seq, sizes, recent)
         return sizes, recent
 
-    def pieces(self, codes: Ints, before_order: int, columns: Sequence[int]) -> Iterator[tuple[Ints, Ints]]:
+    def pieces(self, codes: Ints, before_seq: int, columns: Sequence[int]) -> Iterator[tuple[Ints, Ints]]:
         """These keys' rows, whole keys at a time: each row's key, and the columns. Rows may be added meanwhile."""
         for start in range(0, len(codes), KEYS_MEASURED_AT_ONCE):
             some = codes[start : start + KEYS_MEASURED_AT_ONCE]
@@ -155,16 +159,14 @@ class Log:
             for first, end in pairwise([0, *cuts, len(some)]):
                 size = int(ends[end - 1] - (ends[first - 1] if first else 0))
                 row_codes, out = np.empty(size, np.int64), np.empty((len(columns), size), np.int64)
-                count = btree_rows.copy_out(
-                    self.forest, some[first:end], before_order, np.array(columns), row_codes, out
-                )
+                count = btree_rows.copy_out(self.btrees, some[first:end], before_seq, np.array(columns), row_codes, out)
                 yield row_codes[:count], np.ascontiguousarray(out[:, :count])
 
     def put_back(self, codes: Ints, matrix: Ints, columns: Sequence[int]) -> None:
         """Takes a piece whose keys have no tallies."""
         self.expect(0, 1 + int(np.count_nonzero(codes[1:] != codes[:-1])))
         done = 0
-        while (done := btree_rows.copy_in(self.forest, codes, matrix, np.array(columns), done)) < len(codes):
+        while (done := btree_rows.copy_in(self.btrees, codes, matrix, np.array(columns), done)) < len(codes):
             self.grow()
 
 

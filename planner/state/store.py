@@ -12,7 +12,7 @@ from f3.planner.compile.stages import View
 from f3.planner.compile.store_plans import StorePlan, in_order
 from f3.planner.compile.terms import StoreKey, Term
 from f3.planner.compile.tiles import describe
-from f3.planner.opcodes import NEVER, NULL, ROW_ORDER, ROW_TIME, SUM_ERRORS, SUMS, TILE_SIZE, Op
+from f3.planner.opcodes import NEVER, NULL, ROW_SEQ, ROW_TIME, SUM_ERRORS, SUMS, TILE_SIZE, Op
 from f3.planner.simd.arrays import aligned, zeroed
 from f3.planner.simd.interpreter import Interpreter
 from f3.planner.state.aggregation.series import advance_series
@@ -30,28 +30,28 @@ NO_ANSWERS = np.empty(0, np.float64)
 _NO_INTS = np.empty(0, np.int64)
 
 
-class Rows(NamedTuple):
+class StoreRows(NamedTuple):
     """Events to store. Their values are the columns of `frame` from `first` on."""
 
     codes: Ints
     times: Ints
-    orders: Ints
+    seqs: Ints
     frame: Ints
     first: int
     row_of: Mapping[Term, int]
 
-    def between(self, start: int, end: int) -> "Rows":
+    def between(self, start: int, end: int) -> "StoreRows":
         own = slice(start, end)
-        return Rows(self.codes[own], self.times[own], self.orders[own], self.frame, self.first + start, self.row_of)
+        return StoreRows(self.codes[own], self.times[own], self.seqs[own], self.frame, self.first + start, self.row_of)
 
 
-NO_ROWS = Rows(_NO_INTS, _NO_INTS, _NO_INTS, np.empty((0, 0), np.int64), 0, {})
+NO_ROWS = StoreRows(_NO_INTS, _NO_INTS, _NO_INTS, np.empty((0, 0), np.int64), 0, {})
 
 
 class Store:
     def __init__(self, key: StoreKey, plan: StorePlan) -> None:
         self.key, self.plan = key, plan
-        self.column_of = {term: ROW_ORDER + 1 + index for index, term in enumerate(plan.columns)}
+        self.column_of = {term: ROW_SEQ + 1 + index for index, term in enumerate(plan.columns)}
         self.log = Log(_row_width(len(plan.columns)))
         self.buckets = aligned((0, len(plan.tiles) * TILE_SIZE))
         self._swept_at_us, self._rows_after_sweep = -NEVER, 0
@@ -68,10 +68,10 @@ class Store:
         wanted = set(plan.columns)
         kept = {term: column for term, column in self.column_of.items() if term in wanted}
         taken = set(kept.values())
-        free = (column for column in count(ROW_ORDER + 1) if column not in taken)
+        free = (column for column in count(ROW_SEQ + 1) if column not in taken)
         added = {term: next(free) for term in plan.columns if term not in kept}
-        if max(added.values(), default=0) >= self.log.forest.rows.shape[1]:
-            self.log.widen(_row_width(max(added.values()) - ROW_ORDER))
+        if max(added.values(), default=0) >= self.log.btrees.rows.shape[1]:
+            self.log.widen(_row_width(max(added.values()) - ROW_SEQ))
         self.column_of, self._sources = kept | added, None
         self.compute_columns(list(added))
         self._tiles = describe(plan.tiles, plan.masks, self.column_of)
@@ -96,78 +96,76 @@ class Store:
     def set_views(self, views: Sequence[View]) -> None:
         old, self._views = self._views, Views(views, self.column_of)
         summary_width = len(self.plan.tiles) * TILE_SIZE
-        if self._views.tallied != old.tallied or summary_width != self.log.forest.summaries.shape[1]:
+        if self._views.tallied != old.tallied or summary_width != self.log.btrees.summaries.shape[1]:
             self.log.reset_caches(summary_width, len(self._views.tallied))
 
-    def advance(self, rows: Rows, probes: Ints = NO_PROBES, answers: np.ndarray = NO_ANSWERS) -> None:
-        """Stores the rows and answers the probes, each as of its own order."""
+    def advance(self, rows: StoreRows, probes: Ints = NO_PROBES, answers: np.ndarray = NO_ANSWERS) -> None:
+        """Stores the rows and answers the probes, each as of its own sequence number."""
         log, views, total = self.log, self._views.described, len(rows.codes) + len(probes)
         log.expect(int(np.count_nonzero(rows.codes != NULL)))
         links, visits = np.empty((2, total + 1), np.int32)
-        keys, ledger, blanks = log.forest.keys, log.forest.ledger, self._views.blanks
-        visits = visits[: chain(keys, ledger, rows.codes, probes, views, blanks, answers, links, visits)]
+        keys, counters, blanks = log.btrees.keys, log.btrees.counters, self._views.blanks
+        visits = visits[: chain(keys, counters, rows.codes, probes, views, blanks, answers, links, visits)]
         if self._sources is None or self._sources[0] is not rows.row_of:
-            sources = np.full(max(self.column_of.values(), default=ROW_ORDER) + 1, NONE)
+            sources = np.full(max(self.column_of.values(), default=ROW_SEQ) + 1, NONE)
             for term, column in self.column_of.items():
                 sources[column] = rows.row_of.get(term, NONE)
             self._sources = rows.row_of, sources
-        incoming = rows.times, rows.orders, rows.frame, rows.first, self._sources[1], links
+        incoming = rows.times, rows.seqs, rows.frame, rows.first, self._sources[1], links
         visit = 0
         while True:
             if self.key.kind == "totals":
-                summing = self._views.summing(self._tiles, self.buckets, log)
-                visit = advance_totals(log.forest, summing, incoming, probes, views, answers, visits, visit)
+                totals_arrays = self._views.totals_arrays(self._tiles, self.buckets, log)
+                visit = advance_totals(log.btrees, totals_arrays, incoming, probes, views, answers, visits, visit)
             else:
-                asking, bits = self._views.asking(log.tallies, log.twigs), answers.view(np.int64)
-                visit = advance_series(log.forest, asking, incoming, probes, views, bits, visits, visit)
+                series_arrays, bits = self._views.series_arrays(log.tallies, log.trie_nodes), answers.view(np.int64)
+                visit = advance_series(log.btrees, series_arrays, incoming, probes, views, bits, visits, visit)
             if visit == len(visits):
                 return
             log.grow()
 
-    def pieces(
-        self, terms: Sequence[Term], before_order: int, codes: Ints | None = None
-    ) -> Iterator[tuple[Ints, Ints]]:
-        """Rows for `put_back`: their keys, and a matrix of their times, orders and these terms."""
-        return self.log.pieces(self.log.codes() if codes is None else codes, before_order, self._columns(terms))
+    def pieces(self, terms: Sequence[Term], before_seq: int, codes: Ints | None = None) -> Iterator[tuple[Ints, Ints]]:
+        """Rows for `put_back`: their keys, and a matrix of their times, sequence numbers and these terms."""
+        return self.log.pieces(self.log.codes() if codes is None else codes, before_seq, self._columns(terms))
 
     def put_back(self, terms: Sequence[Term], codes: Ints, matrix: Ints) -> None:
         self.log.put_back(codes, matrix, self._columns(terms))
 
     def _columns(self, terms: Sequence[Term]) -> list[int]:
-        return [ROW_TIME, ROW_ORDER, *(self.column_of[term] for term in terms)]
+        return [ROW_TIME, ROW_SEQ, *(self.column_of[term] for term in terms)]
 
-    def forget(self, from_order: int) -> None:
-        """Takes out the events from an order on."""
-        codes = self.log.codes_since(from_order)
-        older = list(self.pieces(self.plan.columns, from_order, codes))
+    def forget(self, from_seq: int) -> None:
+        """Takes out the events from a sequence number on."""
+        codes = self.log.codes_since(from_seq)
+        older = list(self.pieces(self.plan.columns, from_seq, codes))
         self.log.drop_before(NEVER, codes=codes)
         self._views.close_cursors()
         while older:
             self.put_back(self.plan.columns, *older.pop())
 
-    def expire(self, frontier_us: int, settled_order: int) -> None:
-        if not self._is_worth_sweeping(frontier_us - self._swept_at_us):
+    def expire(self, watermark_us: int, settled_seq: int) -> None:
+        if not self._is_worth_sweeping(watermark_us - self._swept_at_us):
             return
-        before_us = frontier_us - self.plan.retention_us
+        before_us = watermark_us - self.plan.retention_us
         if self.key.kind == "table":
-            self.log.drop_before(before_us, keeps_latest=True, codes=self._settled_codes(before_us, settled_order))
+            self.log.drop_before(before_us, keeps_latest=True, codes=self._settled_codes(before_us, settled_seq))
         else:
             self.log.drop_before(before_us)
         if self.key.hop_us:
-            hop_start_us = (frontier_us - self.plan.unsettled_us) // self.key.hop_us * self.key.hop_us
+            hop_start_us = (watermark_us - self.plan.unsettled_us) // self.key.hop_us * self.key.hop_us
             self.log, self.buckets = folded(
-                self.log, self.buckets, self._tiles, self.key.hop_us, hop_start_us, settled_order
+                self.log, self.buckets, self._tiles, self.key.hop_us, hop_start_us, settled_seq
             )
         self._views.close_cursors()
-        self._swept_at_us, self._rows_after_sweep = frontier_us, self.log.live_rows
+        self._swept_at_us, self._rows_after_sweep = watermark_us, self.log.live_rows
 
-    def _settled_codes(self, before_us: int, settled_order: int) -> Ints | None:
+    def _settled_codes(self, before_us: int, settled_seq: int) -> Ints | None:
         """The keys whose old rows are final; None for all. A row that might yet be forgotten replaces no other."""
-        if settled_order == NEVER:
+        if settled_seq == NEVER:
             return None
         unsettled = [
-            codes[(matrix[ROW_TIME] < before_us) & (matrix[ROW_ORDER] >= settled_order)]
-            for codes, matrix in self.pieces([], NEVER, self.log.codes_since(settled_order))
+            codes[(matrix[ROW_TIME] < before_us) & (matrix[ROW_SEQ] >= settled_seq)]
+            for codes, matrix in self.pieces([], NEVER, self.log.codes_since(settled_seq))
         ]
         if not any(map(len, unsettled)):
             return None
@@ -196,4 +194,4 @@ class Store:
 
 def _row_width(columns: int) -> int:
     """Wide rows have spare columns, since making them wider later copies every one."""
-    return ROW_ORDER + 1 + columns + (columns // 8 if columns > 16 else 0)
+    return ROW_SEQ + 1 + columns + (columns // 8 if columns > 16 else 0)

@@ -9,9 +9,9 @@ from f3.planner.compile.stages import View
 from f3.planner.compile.terms import Reach, Term
 from f3.planner.opcodes import DISTINCT, MAXIMA, NULL, QUANTILE, TILE_SIZE, TOP_K
 from f3.planner.simd.arrays import aligned
-from f3.planner.state.aggregation.cursors import CURSOR, FRONTS_SIZE, MAX_ENTERED, MAX_RUN, RUN, Summing
+from f3.planner.state.aggregation.cursors import CURSOR, FRONTS_SIZE, MAX_ENTERED, MAX_RUN, RUN, TotalsArrays
 from f3.planner.state.aggregation.series import QUESTION
-from f3.planner.state.aggregation.value_counts import MAX_WAITING, UNSEEN, WAITING, Asking
+from f3.planner.state.aggregation.value_counts import MAX_WAITING, UNSEEN, WAITING, SeriesArrays
 from f3.planner.state.btree import FANOUT, MAX_DEPTH, NONE
 from f3.planner.state.keys import VIEW
 from f3.planner.state.log import Log
@@ -61,20 +61,20 @@ class Views:
         """After rows have moved, other than by an insertion."""
         self._owners.fill(NULL)
 
-    def summing(self, tiles: np.ndarray, buckets: np.ndarray, log: Log) -> Summing:
+    def totals_arrays(self, tiles: np.ndarray, buckets: np.ndarray, log: Log) -> TotalsArrays:
         entries, wanted = len(self._owners), ENTRIES_PER_BUSY_KEY * log.busy_keys
         while entries < wanted and self._affords(2 * entries, log):
             entries *= 2
         if entries > len(self._owners):
             self._make_cursors(entries)
-        return Summing(tiles, buckets, self._items, self._owners, self._cursors, self._backs, *self._scratch)
+        return TotalsArrays(tiles, buckets, self._items, self._owners, self._cursors, self._backs, *self._scratch)
 
     def _affords(self, entries: int, log: Log) -> bool:
         size: int = entries * self._backs[0].nbytes
         return size > 0 and (size <= CURSOR_BYTES or (entries <= WIDE_ENTRIES and size <= CURSOR_SHARE * log.nbytes))
 
-    def asking(self, tallies: np.ndarray, twigs: np.ndarray) -> Asking:
-        return Asking(self._questions, tallies, twigs, *self._late_scratch)
+    def series_arrays(self, tallies: np.ndarray, trie_nodes: np.ndarray) -> SeriesArrays:
+        return SeriesArrays(self._questions, tallies, trie_nodes, *self._late_scratch)
 
     @property
     def nbytes(self) -> int:

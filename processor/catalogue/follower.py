@@ -7,7 +7,7 @@ from typing import Self
 from confluent_kafka import Message
 
 from f3.artifacts.catalogue.catalogue import Catalogue
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.kafka.reading import Follower, MissingTopic, read_all
 from f3.processor.kafka.topics import Topics
@@ -50,7 +50,7 @@ class CatalogueFollower:
 
     def _apply(self, records: Iterable[Message]) -> list[str]:
         keys = []
-        with collector_paused():
+        with gc_paused():
             for record in records:
                 self.catalogue.apply(record.key(), record.value())
                 keys.append(key := (record.key() or b"").decode(errors="replace"))

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.graph.nodes import Node, inputs_first
-from f3.planner.compile.cost import Bill, Cost
+from f3.planner.compile.cost import Cost, CostTotal
 from f3.processor.explain.spelling import Spelling
 
 
@@ -23,13 +23,13 @@ class Share:
 
 
 class Sharing:
-    def __init__(self, lineup: Lineup) -> None:
-        self.lineup = lineup
-        self.nodes = inputs_first(node for feature in lineup.features.values() for node in feature.graph)
+    def __init__(self, feature_set: FeatureSet) -> None:
+        self.feature_set = feature_set
+        self.nodes = inputs_first(node for feature in feature_set.features.values() for node in feature.graph)
         self.readers: dict[str, list[str]] = {}  # By node id, the names of the features that use it.
         self.shares: dict[str, Share] = {}
-        bill, nothing_paid = Bill(), Bill()
-        for feature in lineup.features.values():
+        bill, nothing_paid = CostTotal(), CostTotal()
+        for feature in feature_set.features.values():
             operations = [node for node in inputs_first(feature.graph) if node.op != "const"]
             for node in operations:
                 self.readers.setdefault(node.id, []).append(feature.name)
@@ -61,8 +61,8 @@ class Sharing:
     def summary(self) -> dict[str, Any]:
         return {
             "features": len(self.shares),
-            "models": len(self.lineup.models),
-            "topics": list(self.lineup.sources),
+            "models": len(self.feature_set.models),
+            "topics": list(self.feature_set.sources),
             "operations": len(self.readers),
             "operations_apart": self.operations_apart,
             "cost": _figures(self.cost),
@@ -97,8 +97,8 @@ class Sharing:
 
     def describe_models(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "on": model.on, "columns": len(self.lineup.layout(model).names)}
-            for name, model in self.lineup.models.items()
+            {"name": name, "on": model.on, "columns": len(self.feature_set.layout(model).names)}
+            for name, model in self.feature_set.models.items()
         ]
 
 

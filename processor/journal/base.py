@@ -8,17 +8,17 @@ from confluent_kafka import Producer
 
 from f3.artifacts.errors import F3Error
 from f3.planner.batches import Batch, Events
-from f3.processor.journal.blocks import Newer, read_parcels, write_parcels
+from f3.processor.journal.blocks import Newer, read_blocks, write_blocks
 from f3.processor.journal.checkpoint import load_sequencer, save_sequencer
 from f3.processor.journal.records import Corrupt, read_events, write_table
-from f3.processor.journal.sequencer import Sequencer, Step
+from f3.processor.journal.sequencer import MicroBatch, Sequencer
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write
 from f3.processor.settings import Settings
 
 PIECE_BYTES = 8 << 20
-# What reading parcels can raise when their checksums match but their content makes no sense.
+# What reading blocks can raise when their checksums match but their content makes no sense.
 UNREADABLE = (F3Error, LookupError, StopIteration, TypeError, ValueError, OverflowError, MemoryError, OSError)
 
 
@@ -29,26 +29,26 @@ class Base:
     trimmed_until_us: dict[str, int] = field(default_factory=dict)
     keys: list[bytes] = field(default_factory=list)  # Of every record in the topic up to its own.
 
-    def step(self) -> Step:
-        """The survivors, as the first step of a replay."""
-        return replace(self.sequencer.empty_step(), batch=self.survivors)
+    def micro_batch(self) -> MicroBatch:
+        """The survivors, as the first micro-batch of a replay."""
+        return replace(self.sequencer.empty_micro_batch(), by_topic=self.survivors)
 
     def to_bytes(self) -> bytes:
-        parcels = [*save_sequencer(self.sequencer), ({"trimmed_until_us": self.trimmed_until_us}, b"")]
+        blocks = [*save_sequencer(self.sequencer), ({"trimmed_until_us": self.trimmed_until_us}, b"")]
         for topic, events in self.survivors.items():
-            parcels += [({"topic": topic}, write_table(events.table)), ({}, events.order)]
-        return b"".join(write_parcels(parcels))
+            blocks += [({"topic": topic}, write_table(events.table)), ({}, events.seq)]
+        return b"".join(write_blocks(blocks))
 
     @staticmethod
     def from_bytes(content: bytes) -> "Base":
-        parcels = read_parcels(BytesIO(content), len(content))
-        base = Base(load_sequencer(parcels), trimmed_until_us=dict(next(parcels)[0]["trimmed_until_us"]))
-        for label, body in parcels:
+        blocks = read_blocks(BytesIO(content), len(content))
+        base = Base(load_sequencer(blocks), trimmed_until_us=dict(next(blocks)[0]["trimmed_until_us"]))
+        for label, body in blocks:
             table = read_events(body)
-            order = np.frombuffer(next(parcels)[1], np.int64).reshape(len(table))
-            if (np.diff(order, prepend=-1, append=base.sequencer.order) <= 0).any() or order.min(initial=0) < 0:
+            seq = np.frombuffer(next(blocks)[1], np.int64).reshape(len(table))
+            if (np.diff(seq, prepend=-1, append=base.sequencer.seq) <= 0).any() or seq.min(initial=0) < 0:
                 raise Corrupt("its events are out of order")
-            base.survivors[label["topic"]] = Events(table, order, np.zeros(len(table), bool))
+            base.survivors[label["topic"]] = Events(table, seq, np.zeros(len(table), bool))
         return base
 
 

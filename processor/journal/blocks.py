@@ -13,24 +13,24 @@ from f3.processor.journal.records import Corrupt
 MAGIC, FORMAT_VERSION = b"f3p", 1
 SIZES = struct.Struct("<IQQ")  # Of the label, of the content, and their checksum.
 
-Parcel = tuple[dict[str, Any], Any]  # A JSON label, and bytes or a contiguous array.
+Block = tuple[dict[str, Any], Any]  # A JSON label, and bytes or a contiguous array.
 
 
 class Newer(F3Error):
     """Written by a later f3."""
 
 
-def write_parcels(parcels: Iterable[Parcel]) -> Iterator[bytes | memoryview]:
+def write_blocks(blocks: Iterable[Block]) -> Iterator[bytes | memoryview]:
     yield MAGIC + bytes([FORMAT_VERSION])
-    for label, content in parcels:
+    for label, content in blocks:
         text, view = orjson.dumps(label), memoryview(content)
-        octets = view.cast("B") if view.nbytes else b""
-        yield SIZES.pack(len(text), len(octets), _checksum(text, octets)) + text
-        yield octets
+        raw_bytes = view.cast("B") if view.nbytes else b""
+        yield SIZES.pack(len(text), len(raw_bytes), _checksum(text, raw_bytes)) + text
+        yield raw_bytes
     yield SIZES.pack(0, 0, 0)
 
 
-def read_parcels(file: BinaryIO, size: int) -> Iterator[tuple[dict[str, Any], bytearray]]:
+def read_blocks(file: BinaryIO, size: int) -> Iterator[tuple[dict[str, Any], bytearray]]:
     """Raises Corrupt on reaching damage, or Newer."""
     start = file.read(len(MAGIC) + 1)
     if len(start) <= len(MAGIC) or not start.startswith(MAGIC):

@@ -1,4 +1,4 @@
-"""A sequencer between two records, as parcels."""
+"""A sequencer between two records, as blocks."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -8,13 +8,13 @@ from pydantic import Field
 
 from f3.artifacts.graph.schema import TIME, Microseconds, Record, SourceSpec, checked
 from f3.planner.opcodes import NEVER
-from f3.processor.journal.blocks import Parcel
-from f3.processor.journal.coverage import Seen
+from f3.processor.journal.blocks import Block
+from f3.processor.journal.coverage import SeenTimes
 from f3.processor.journal.records import PARTITION, Activation, Corrupt, Count, Load, read_events, write_table
 from f3.processor.journal.sequencer import Sequencer
 from f3.processor.journal.served import Served, pack_artifacts, unpack_artifacts
 
-_PLAIN_FIELDS = ["offset", "last_digest", "order", "clock_us", "topic_ids", "seen", "due_us"]
+_PLAIN_FIELDS = ["offset", "last_digest", "seq", "clock_us", "topic_ids", "seen", "due_us"]
 _INPUT_FIELDS = ["next_offset", "progress", "last_time", "quiet_until", "at_end", "wait"]
 _HELD_FIELDS = ["key", "floor", "due"]
 
@@ -24,64 +24,64 @@ Moment = Annotated[int, Field(ge=-NEVER, lt=NEVER // 8)]  # A time, or none yet.
 class Checkpoint(Record):
     offset: Count
     last_digest: int
-    order: Count
+    seq: Count = Field(alias="order")
     clock_us: Moment
     served_offset: int
     activation: Activation
     specs: tuple[SourceSpec, ...]
     topic_ids: dict[str, tuple[str, ...]]
-    seen: dict[str, Seen]
+    seen: dict[str, SeenTimes]
     loads: tuple[Load, ...]
     due_us: dict[str, Moment]
-    frontiers: dict[str, Moment]
+    watermarks: dict[str, Moment] = Field(alias="frontiers")
     inputs: dict[str, list[tuple[Count, Moment, Moment, Moment, bool, Microseconds]]]
     held_topics: int
 
 
-def save_sequencer(sequencer: Sequencer) -> list[Parcel]:
+def save_sequencer(sequencer: Sequencer) -> list[Block]:
     merge = sequencer.merge
     held = merge.pool[merge.held_slots()]
     held = held[np.argsort(held["id"])]
-    parcels: list[Parcel] = []
-    for topic, places, table in sequencer.shelves.gather(held["id"], sequencer.specs, take=False):
-        parcels.append(({"topic": topic}, write_table(table)))
-        parcels.append(({}, np.stack([held[name][places] for name in _HELD_FIELDS])))
+    blocks: list[Block] = []
+    for topic, places, table in sequencer.buffer.gather(held["id"], sequencer.specs, take=False):
+        blocks.append(({"topic": topic}, write_table(table)))
+        blocks.append(({}, np.stack([held[name][places] for name in _HELD_FIELDS])))
     checkpoint = Checkpoint(
         **{name: getattr(sequencer, name) for name in _PLAIN_FIELDS},
         served_offset=sequencer.served.offset,
         activation=sequencer.served.activation,
         specs=tuple(sequencer.specs.values()),
         loads=tuple(sequencer.loads),
-        frontiers=merge.frontiers,
+        watermarks=merge.watermarks,
         inputs={topic: merge.inputs[inputs][_INPUT_FIELDS].tolist() for topic, inputs in merge.inputs_of.items()},
-        held_topics=len(parcels) // 2,
+        held_topics=len(blocks) // 2,
     )
-    return [(checkpoint.model_dump(), pack_artifacts(sequencer.served.stored)), *parcels]
+    return [(checkpoint.model_dump(), pack_artifacts(sequencer.served.stored)), *blocks]
 
 
-def load_sequencer(parcels: Iterator[tuple[dict[str, Any], bytearray]]) -> Sequencer:
-    """Takes its own parcels and leaves the rest."""
-    label, artifacts = next(parcels)
+def load_sequencer(blocks: Iterator[tuple[dict[str, Any], bytearray]]) -> Sequencer:
+    """Takes its own blocks and leaves the rest."""
+    label, artifacts = next(blocks)
     checkpoint = checked(Checkpoint, label)
     sequencer = Sequencer()
     for name in _PLAIN_FIELDS:
         setattr(sequencer, name, getattr(checkpoint, name))
     sequencer.specs, sequencer.loads = {spec.topic: spec for spec in checkpoint.specs}, list(checkpoint.loads)
     merge = sequencer.merge
-    merge.frontiers = dict(checkpoint.frontiers)
+    merge.watermarks = dict(checkpoint.watermarks)
     for topic, inputs in checkpoint.inputs.items():
         merge.expect(topic, len(inputs))
     sequencer.activate(Served(checkpoint.served_offset, checkpoint.activation, unpack_artifacts(memoryview(artifacts))))
     for topic, inputs in checkpoint.inputs.items():  # First, since it decides how rows are held.
         merge.inputs["wait"][merge.inputs_of[topic]] = [wait_us for *_, wait_us in inputs]
     for _ in range(checkpoint.held_topics):
-        label, body = next(parcels)
+        label, body = next(blocks)
         table, topic = read_events(body), label["topic"]
-        keys, floors, dues = np.frombuffer(next(parcels)[1], np.int64).reshape(len(_HELD_FIELDS), len(table))
+        keys, floors, dues = np.frombuffer(next(blocks)[1], np.int64).reshape(len(_HELD_FIELDS), len(table))
         homes = merge.inputs_of[topic][table[PARTITION].to_numpy()]
         if not len(table):
             raise Corrupt("it holds an empty batch")
-        slots = merge.hold(sequencer.shelves.put(topic, table), homes, table[TIME].to_numpy().copy(), dues)
+        slots = merge.hold(sequencer.buffer.put(topic, table), homes, table[TIME].to_numpy().copy(), dues)
         merge.pool["key"][slots], merge.pool["floor"][slots] = keys, floors
     for topic, inputs in checkpoint.inputs.items():  # Last, since holding rows moves them.
         for name, values in zip(_INPUT_FIELDS, zip(*inputs, strict=True), strict=True):

@@ -8,19 +8,19 @@ from f3.planner.opcodes import NEVER
 from f3.processor.journal.records import Activation, Time
 
 
-class Seen(Record):
+class SeenTimes(Record):
     """The event times that a topic has brought so far."""
 
     first_us: Time
     latest_us: Time
     missing_until_us: dict[str, Time] = {}  # By field: the latest event that was stored without it.
 
-    def lacking(self, paths: Iterable[str], until_us: int) -> "Seen":
+    def lacking(self, paths: Iterable[str], until_us: int) -> "SeenTimes":
         later = {path: until_us for path in paths if until_us > self.missing_until_us.get(path, -NEVER)}
         return self.model_copy(update={"missing_until_us": self.missing_until_us | later}) if later else self
 
 
-def gaps_of(topic: str, seen: Seen | None, activation: Activation) -> Gaps:
+def gaps_of(topic: str, seen: SeenTimes | None, activation: Activation) -> Gaps:
     """A load moves back the end of a gap that it reaches, or closes one that it spans."""
     loads = [load for load in activation.loads if load.topic == topic]
     first_us = seen.first_us if seen else NEVER

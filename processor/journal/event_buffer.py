@@ -14,22 +14,22 @@ from f3.processor.journal.columns import conformed
 
 
 @dataclass(slots=True)
-class _Shelf:
+class _Entry:
     first_id: int
     topic: str
     table: pa.Table
     left: int
 
 
-class Shelves:
+class EventBuffer:
     """Keeps each record's events until the last has been taken. Its rows have consecutive ids."""
 
     def __init__(self) -> None:
-        self._shelves: list[_Shelf] = []
+        self._entries: list[_Entry] = []
         self._next_id = 0
 
     def put(self, topic: str, table: pa.Table) -> Ints:
-        self._shelves.append(_Shelf(self._next_id, topic, table, len(table)))
+        self._entries.append(_Entry(self._next_id, topic, table, len(table)))
         self._next_id += len(table)
         return np.arange(self._next_id - len(table), self._next_id)
 
@@ -37,28 +37,26 @@ class Shelves:
         """For each topic, which of the ids are its own, and their events in that order."""
         if not len(ids):
             return
-        start = bisect_right(self._shelves, ids.min(), key=lambda shelf: shelf.first_id) - 1
-        shelves = self._shelves[start : bisect_right(self._shelves, ids.max(), key=lambda shelf: shelf.first_id)]
-        homes = np.searchsorted([shelf.first_id for shelf in shelves], ids, "right") - 1
+        start = bisect_right(self._entries, ids.min(), key=lambda entry: entry.first_id) - 1
+        buffer = self._entries[start : bisect_right(self._entries, ids.max(), key=lambda entry: entry.first_id)]
+        homes = np.searchsorted([entry.first_id for entry in buffer], ids, "right") - 1
         counts = np.bincount(homes)
-        lowest, highest = np.full(len(shelves), NEVER), np.zeros(len(shelves), np.int64)
+        lowest, highest = np.full(len(buffer), NEVER), np.zeros(len(buffer), np.int64)
         np.minimum.at(lowest, homes, ids)
         np.maximum.at(highest, homes, ids)
         by_topic: dict[str, list[int]] = {}
         for index in np.flatnonzero(counts).tolist():
-            by_topic.setdefault(shelves[index].topic, []).append(index)
-            shelves[index].left -= take * counts[index]
+            by_topic.setdefault(buffer[index].topic, []).append(index)
+            buffer[index].left -= take * counts[index]
         if take:
-            self._shelves = [shelf for shelf in self._shelves if shelf.left]
+            self._entries = [entry for entry in self._entries if entry.left]
         for topic, own in by_topic.items():
             sizes = highest[own] - lowest[own] + 1
-            shift = np.zeros(len(shelves), np.int64)
+            shift = np.zeros(len(buffer), np.int64)
             shift[own] = np.cumsum(sizes) - sizes - lowest[own]
             places = np.arange(len(ids)) if len(by_topic) == 1 else np.flatnonzero(np.isin(homes, own))
             rows = ids[places] + shift[homes[places]]
-            tables = [
-                shelves[i].table.slice(lowest[i] - shelves[i].first_id, n) for i, n in zip(own, sizes, strict=True)
-            ]
+            tables = [buffer[i].table.slice(lowest[i] - buffer[i].first_id, n) for i, n in zip(own, sizes, strict=True)]
             table = pa.concat_tables([conformed(table, specs[topic]) for table in tables])
             in_order = len(table) == len(rows) and (np.diff(rows) == 1).all()
             yield topic, places, table.combine_chunks() if in_order else table.take(rows)

@@ -15,12 +15,12 @@ _NEW_INPUT = np.array([(0, -NEVER, -NEVER, -NEVER, False, 0, 0, 0, NONE, NONE)],
 
 
 class Merge:
-    """Rows are known by id. Each group of topics has an order and a frontier of its own."""
+    """Rows are known by id. Each group of topics has an order and a watermark of its own."""
 
     def __init__(self) -> None:
         self.inputs = np.empty(0, INPUT)
         self.inputs_of: dict[str, Ints] = {}  # By topic, then partition: indexes into `inputs`.
-        self.frontiers: dict[str, int] = {}
+        self.watermarks: dict[str, int] = {}
         self.pool = np.empty(0, HELD)
         self.held = 0
         self._slots = np.empty(0, np.int64)  # A stack: those from `held` on are free.
@@ -35,8 +35,8 @@ class Merge:
         """A group lists its topics in the order that breaks ties."""
         self._specs, self._group_of = specs, {topic: group for group in groups for topic in group}
         for group in groups:
-            frontier = max((self.frontiers.get(topic, -NEVER) for topic in group), default=-NEVER)
-            self.frontiers |= dict.fromkeys(group, frontier)
+            watermark = max((self.watermarks.get(topic, -NEVER) for topic in group), default=-NEVER)
+            self.watermarks |= dict.fromkeys(group, watermark)
         for topic in self.inputs_of.keys() - self._group_of.keys():
             self._expect_backlog(topic)  # Should it be read again.
         self._list_members()
@@ -85,8 +85,8 @@ class Merge:
         members = self._members[topic]
         slots, late = np.empty(self.held, np.int64), np.empty(self.held, bool)
         heads = np.empty(len(members), np.int64)
-        count, frontier = release(self.inputs, members, self.pool, self.frontiers[topic], heads, slots, late)
-        self.frontiers |= dict.fromkeys(self._group_of[topic], frontier)
+        count, watermark = release(self.inputs, members, self.pool, self.watermarks[topic], heads, slots, late)
+        self.watermarks |= dict.fromkeys(self._group_of[topic], watermark)
         self.held -= count
         self._slots[self.held : self.held + count] = slots[:count]
         return self.pool["id"][slots[:count]], late[:count]

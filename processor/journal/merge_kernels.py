@@ -106,8 +106,8 @@ def _may_go(inputs: Any, members: Any, pool: Any, chosen: int, longest_wait: int
 
 
 @kernel
-def release(inputs: Any, members: Any, pool: Any, frontier: int, heads: Any, out: Any, late: Any) -> tuple[int, int]:
-    """Lists the slots that can go now, in order, among one group's inputs. Returns how many, and the new frontier.
+def release(inputs: Any, members: Any, pool: Any, watermark: int, heads: Any, out: Any, late: Any) -> tuple[int, int]:
+    """Lists the slots that can go now, in order, among one group's inputs. Returns how many, and the new watermark.
 
     Ties go to the earlier member.
     """
@@ -121,11 +121,11 @@ def release(inputs: Any, members: Any, pool: Any, frontier: int, heads: Any, out
         for member in range(len(heads)):
             chosen, least = (member, heads[member]) if heads[member] < least else (chosen, least)
         if least == NEVER:
-            return count, frontier
+            return count, watermark
         source = inputs[members[chosen]]
         if (unsettled or longest_wait != NEVER) and not _may_go(inputs, members, pool, chosen, longest_wait):
             if not source.wait:
-                return count, frontier
+                return count, watermark
             # A source that waits holds its own events. Those of sources that wait less may pass them.
             longest_wait = source.wait - 1
             for member in range(len(members)):
@@ -138,6 +138,6 @@ def release(inputs: Any, members: Any, pool: Any, frontier: int, heads: Any, out
         source.tail = NONE if source.tail == slot else source.tail
         heads[chosen] = NEVER if source.head == NONE else pool[source.head].key
         unsettled += not _is_settled(source, pool)
-        frontier = max(frontier, min(row.key, source.progress))
-        out[count], late[count] = slot, row.time < max(frontier, row.floor) - source.grace
+        watermark = max(watermark, min(row.key, source.progress))
+        out[count], late[count] = slot, row.time < max(watermark, row.floor) - source.grace
         count += 1

@@ -6,7 +6,7 @@ from typing import Self
 
 from confluent_kafka import Message
 
-from f3.processor.journal.sequencer import Sequencer, Step
+from f3.processor.journal.sequencer import MicroBatch, Sequencer
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
@@ -29,7 +29,7 @@ class JournalReader:
     def has_more(self) -> bool:
         return bool(self._waiting)
 
-    def steps(self, timeout: float, end: int | None = None) -> Iterator[Step]:
+    def micro_batches(self, timeout: float, end: int | None = None) -> Iterator[MicroBatch]:
         """From a few megabytes of records, below `end` if given. Take all of them."""
         if len(self._waiting) < RECORDS_AT_ONCE and sum(map(len, self._waiting)) < BYTES_AT_ONCE:
             self._waiting += self.follower.poll(0 if self._waiting else timeout, RECORDS_AT_ONCE)
@@ -39,10 +39,10 @@ class JournalReader:
             records.append((record.offset() or 0, record.value()))
         return self.sequencer.read(records)
 
-    def steps_until(self, end: int) -> Iterator[Step]:
+    def micro_batches_until(self, end: int) -> Iterator[MicroBatch]:
         """Waits as long as it takes."""
         while self.sequencer.offset < end:
-            yield from self.steps(0.1, end)
+            yield from self.micro_batches(0.1, end)
 
     def close(self) -> None:
         self.follower.close()

@@ -14,8 +14,8 @@ from f3.planner.batches import Batch, Events, Flags, Ints
 from f3.planner.compile.history import Gaps
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.columns import absent_fields
-from f3.processor.journal.coverage import Seen, gaps_of
-from f3.processor.journal.event_buffer import Shelves
+from f3.processor.journal.coverage import SeenTimes, gaps_of
+from f3.processor.journal.event_buffer import EventBuffer
 from f3.processor.journal.merge import Merge
 from f3.processor.journal.records import (
     LOADED,
@@ -35,68 +35,68 @@ from f3.processor.journal.served import Served, unpack_artifacts
 
 # In a replay a moment of lag is hours of event time, so a partition must stay quiet this long to count as idle.
 REPLAY_SETTLE_US = SECOND_US
-EVENTS_PER_STEP = 32_768
+EVENTS_PER_MICRO_BATCH = 32_768
 
 log = logging.getLogger("f3.journal")
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class MicroBatch:
     """What some consecutive records let go. Events that may not trigger are late, or came from a load."""
 
     offset: int  # Of the first of those records.
-    start: int  # Orders.
+    start: int  # Sequence numbers.
     end: int
-    batch: Batch
+    by_topic: Batch
     dead: list[tuple[str, Events]]
     served: Served
     gaps: Mapping[str, Gaps]
-    frontiers: Mapping[str, int]  # After it. No later trigger is more than its grace behind its topic's.
+    watermarks: Mapping[str, int]  # After it. No later trigger is more than its grace behind its topic's.
 
-    def between(self, start: int, end: int) -> "Step":
-        """By order. Only the step's last part has its frontiers."""
+    def between(self, start: int, end: int) -> "MicroBatch":
+        """By sequence number. Only the micro-batch's last part has its watermarks."""
 
         def cut(events: Events) -> Events:
-            return events.between(*np.searchsorted(events.order, [start, end]))
+            return events.between(*np.searchsorted(events.seq, [start, end]))
 
-        batch = {topic: part for topic, events in self.batch.items() if len((part := cut(events)).order)}
-        dead = [(topic, part) for topic, events in self.dead if len((part := cut(events)).order)]
-        frontiers = self.frontiers if end == self.end else {}
-        return replace(self, start=start, end=end, batch=batch, dead=dead, frontiers=frontiers)
+        batch = {topic: part for topic, events in self.by_topic.items() if len((part := cut(events)).seq)}
+        dead = [(topic, part) for topic, events in self.dead if len((part := cut(events)).seq)]
+        watermarks = self.watermarks if end == self.end else {}
+        return replace(self, start=start, end=end, by_topic=batch, dead=dead, watermarks=watermarks)
 
 
 @dataclass(slots=True)
-class _Gathering:
+class _Pending:
     offset: int
     start: int
     ids: list[Ints] = field(default_factory=list)
-    orders: list[Ints] = field(default_factory=list)
+    seqs: list[Ints] = field(default_factory=list)
     triggers: list[Flags] = field(default_factory=list)
     dead: list[tuple[str, Events]] = field(default_factory=list)
-    loaded: Batch = field(default_factory=dict)  # A step of its own, with whatever fields the load has.
+    loaded: Batch = field(default_factory=dict)  # A micro-batch of its own, with whatever fields the load has.
 
 
 class Sequencer:
     def __init__(self) -> None:
         self.offset = 0  # Of the next record.
         self.last_digest = 0  # Of the one before it.
-        self.order = 0
+        self.seq = 0
         self.clock_us = -NEVER
         self.served = Served()
         self.specs: dict[str, SourceSpec] = {}  # The latest declaration of every topic that there has been.
         self.topic_ids: dict[str, tuple[str, ...]] = {}  # Of all the topics that have had each name, oldest first.
-        self.seen: dict[str, Seen] = {}
+        self.seen: dict[str, SeenTimes] = {}
         self.loads: list[Load] = []  # All that were completed, activated or not.
         self.due_us: dict[str, int] = {}  # By topic: the clock at which the last of its events stops waiting.
-        self.merge, self.shelves = Merge(), Shelves()
+        self.merge, self.buffer = Merge(), EventBuffer()
         self.gaps: dict[str, Gaps] = {}
         self.discontinuities = 0  # Records that skipped offsets, which makes their writer go back.
         self.corrupt = 0
-        self._gathering = _Gathering(0, 0)
+        self._pending = _Pending(0, 0)
 
-    def read(self, records: Iterable[tuple[int, bytes | None]]) -> Iterator[Step]:
-        """Takes offsets and values. While a step is being handled, the sequencer stands at that step's end."""
-        self._gathering = _Gathering(self.offset, self.order)
+    def read(self, records: Iterable[tuple[int, bytes | None]]) -> Iterator[MicroBatch]:
+        """Takes offsets and values. While a micro-batch is being handled, the sequencer stands at its end."""
+        self._pending = _Pending(self.offset, self.seq)
         for offset, value in records:
             try:
                 yield from self._apply(offset, value)
@@ -104,11 +104,11 @@ class Sequencer:
                 self.corrupt += 1
                 log.error("skipped the journal's record at offset %d: %s", offset, error)
             self.offset, self.last_digest = offset + 1, digest_of(value)
-            if self._gathering.loaded or self.order - self._gathering.start >= EVENTS_PER_STEP:
+            if self._pending.loaded or self.seq - self._pending.start >= EVENTS_PER_MICRO_BATCH:
                 yield from self._cut()
         yield from self._cut()
 
-    def _apply(self, offset: int, value: bytes | None) -> Iterator[Step]:
+    def _apply(self, offset: int, value: bytes | None) -> Iterator[MicroBatch]:
         header, body = read_record(value)
         if isinstance(header, Activation):
             if self.served.accepts(header):
@@ -116,7 +116,7 @@ class Sequencer:
                 yield from self._cut()
                 self.activate(served)
                 for group in header.groups:
-                    self._let_go(*self.merge.release(group[0]))
+                    self._emit(*self.merge.release(group[0]))
         elif isinstance(header, Identity):
             self._identify(header)
         elif isinstance(header, Load):
@@ -129,7 +129,7 @@ class Sequencer:
                 yield from self._cut()
                 self.specs.setdefault(header.source.topic, header.source)
                 events = Events(table, self._number(len(table)), np.zeros(len(table), bool))
-                self._gathering.loaded = {header.source.topic: events}
+                self._pending.loaded = {header.source.topic: events}
         elif header.topic in self.served.ingested and header.topic_id == current_id(self.topic_ids, header.topic):
             yield from self._ingest(header, body)
 
@@ -161,13 +161,13 @@ class Sequencer:
                 awaited |= dict.fromkeys(group, max(self.due_us.get(topic, -NEVER) for topic in group))
         return awaited
 
-    def empty_step(self) -> Step:
-        return Step(self.offset, self.order, self.order, {}, [], self.served, self.gaps, dict(self.merge.frontiers))
+    def empty_micro_batch(self) -> MicroBatch:
+        return MicroBatch(self.offset, self.seq, self.seq, {}, [], self.served, self.gaps, dict(self.merge.watermarks))
 
     def _find_gaps(self) -> dict[str, Gaps]:
         return {topic: gaps_of(topic, self.seen.get(topic), self.served.activation) for topic in self.served.sources}
 
-    def _ingest(self, header: Ingested, body: memoryview) -> Iterator[Step]:
+    def _ingest(self, header: Ingested, body: memoryview) -> Iterator[MicroBatch]:
         topic, merge = header.topic, self.merge
         events = read_events(body[: header.events_bytes]) if header.events_bytes else None
         dead = read_dead_letters(body[header.events_bytes :]) if len(body) > header.events_bytes else None
@@ -187,7 +187,7 @@ class Sequencer:
             yield from self._note_coverage(topic, events)
             self._hold(header, events, inputs)
         if dead is not None:
-            self._gathering.dead.append((topic, Events(dead, self._number(len(dead)))))
+            self._pending.dead.append((topic, Events(dead, self._number(len(dead)))))
         self.clock_us = max(self.clock_us, header.clock_us)
         for part in header.parts:
             if wanted_from[part.partition] != NEVER:
@@ -195,13 +195,13 @@ class Sequencer:
                 source["next_offset"], source["at_end"] = part.end, part.at_end
                 if part.at_end:
                     source["quiet_until"] = max(source["quiet_until"], header.clock_us)
-        self._let_go(*merge.release(topic))
+        self._emit(*merge.release(topic))
 
-    def _note_coverage(self, topic: str, events: pa.Table) -> Iterator[Step]:
+    def _note_coverage(self, topic: str, events: pa.Table) -> Iterator[MicroBatch]:
         times = events[TIME].to_numpy()
         first_us, latest_us = int(times.min()), int(times.max())
         is_earliest = topic not in self.seen or first_us < self.seen[topic].first_us
-        before = self.seen.get(topic) or Seen(first_us=first_us, latest_us=latest_us)
+        before = self.seen.get(topic) or SeenTimes(first_us=first_us, latest_us=latest_us)
         update = {"first_us": min(first_us, before.first_us), "latest_us": max(latest_us, before.latest_us)}
         self.seen[topic] = before.model_copy(update=update)
         if absent := absent_fields(events, self.specs[topic]):  # Its writer had yet to hear of a new field.
@@ -214,33 +214,35 @@ class Sequencer:
         times = events[TIME].to_numpy().copy()
         wait_us = self.specs[header.topic].wait_us
         # Once the merge has reached the present, an old event is merely late, and must not hold up those behind it.
-        is_replayed = np.maximum(times, self.merge.frontiers[header.topic]) < header.live_from_us
+        is_replayed = np.maximum(times, self.merge.watermarks[header.topic]) < header.live_from_us
         dues = header.clock_us + np.where(is_replayed, max(wait_us, REPLAY_SETTLE_US), wait_us)
         self.due_us[header.topic] = max(self.due_us.get(header.topic, -NEVER), int(dues.max()))
-        self.merge.hold(self.shelves.put(header.topic, events), inputs[events[PARTITION].to_numpy()], times, dues)
+        self.merge.hold(self.buffer.put(header.topic, events), inputs[events[PARTITION].to_numpy()], times, dues)
 
     def _number(self, count: int) -> Ints:
-        self.order += count
-        return np.arange(self.order - count, self.order)
+        self.seq += count
+        return np.arange(self.seq - count, self.seq)
 
-    def _let_go(self, ids: Ints, late: Flags) -> None:
+    def _emit(self, ids: Ints, late: Flags) -> None:
         if len(ids):
-            self._gathering.ids.append(ids)
-            self._gathering.orders.append(self._number(len(ids)))
-            self._gathering.triggers.append(~late)
+            self._pending.ids.append(ids)
+            self._pending.seqs.append(self._number(len(ids)))
+            self._pending.triggers.append(~late)
 
-    def _cut(self) -> Iterator[Step]:
-        gathered, self._gathering = self._gathering, _Gathering(self.offset, self.order)
-        if gathered.start == self.order:
+    def _cut(self) -> Iterator[MicroBatch]:
+        pending, self._pending = self._pending, _Pending(self.offset, self.seq)
+        if pending.start == self.seq:
             return
-        batch = gathered.loaded
-        if gathered.ids:
-            ids, orders = np.concatenate(gathered.ids), np.concatenate(gathered.orders)
-            triggers = np.concatenate(gathered.triggers)
-            for topic, places, table in self.shelves.gather(ids, self.specs, take=True):
-                batch[topic] = Events(table, orders[places], None if triggers.all() else triggers[places])
-        frontiers = dict(self.merge.frontiers)
-        yield Step(gathered.offset, gathered.start, self.order, batch, gathered.dead, self.served, self.gaps, frontiers)
+        batch = pending.loaded
+        if pending.ids:
+            ids, seqs = np.concatenate(pending.ids), np.concatenate(pending.seqs)
+            triggers = np.concatenate(pending.triggers)
+            for topic, places, table in self.buffer.gather(ids, self.specs, take=True):
+                batch[topic] = Events(table, seqs[places], None if triggers.all() else triggers[places])
+        watermarks = dict(self.merge.watermarks)
+        yield MicroBatch(
+            pending.offset, pending.start, self.seq, batch, pending.dead, self.served, self.gaps, watermarks
+        )
 
 
 def current_id(topic_ids: Mapping[str, tuple[str, ...]], topic: str) -> str:

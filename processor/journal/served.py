@@ -7,9 +7,9 @@ from functools import cached_property
 import xxhash
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact, parse_artifact
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import F3Error, InvalidArtifact
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.journal.records import Activation, Corrupt, pack, unpack
 
@@ -58,11 +58,11 @@ class Served:
 
     @cached_property
     def artifacts(self) -> dict[str, Artifact]:
-        with collector_paused():
+        with gc_paused():
             return {key: parse_artifact(raw) for key, raw in self.stored.items()}
 
     @cached_property
-    def lineup(self) -> Lineup:
+    def feature_set(self) -> FeatureSet:
         """Raises F3Error if this f3 cannot serve what another activated."""
         try:
             artifacts = self.artifacts.values()
@@ -73,7 +73,7 @@ class Served:
         except InvalidArtifact as error:
             raise F3Error(f"the plan at offset {self.offset} of the journal cannot be served here: {error}") from None
         features = {artifact.label: artifact for artifact in artifacts if isinstance(artifact, FeatureArtifact)}
-        return Lineup(features, {a.name: a for a in artifacts if isinstance(a, ModelArtifact)}, sources)
+        return FeatureSet(features, {a.name: a for a in artifacts if isinstance(a, ModelArtifact)}, sources)
 
 
 def pack_artifacts(stored: Mapping[str, bytes]) -> bytes:

@@ -58,13 +58,13 @@ def trim(
 
     parts = {topic: [events] for topic, events in base.survivors.items()}
     with JournalReader(settings, base.sequencer) as reader:
-        for step in reader.steps_until(cut):
+        for micro_batch in reader.micro_batches_until(cut):
             if stopping():
                 return 0
-            for topic, events in step.batch.items():
+            for topic, events in micro_batch.by_topic.items():
                 parts.setdefault(topic, []).append(surviving(topic, [events]))
     survivors = {topic: surviving(topic, own) for topic, own in parts.items()}
-    base.survivors = {topic: events for topic, events in survivors.items() if len(events.order)}
+    base.survivors = {topic: events for topic, events in survivors.items() if len(events.seq)}
 
     # In this order, so that a crash between two lines leaves a base from which the journal is whole.
     producer, topics = clients.producer(settings, defaults={"compression.type": "zstd"}), Topics(settings)
@@ -119,7 +119,7 @@ def _survivors(base: Base, topic: str, parts: list[Events], before_us: int, load
         kept |= _latest_rows(table, spec, ~kept, [load for load in loads if load.topic == topic])
     elif not kept.all():
         base.trimmed_until_us[topic] = max(int(times[~kept].max()), base.trimmed_until_us.get(topic, -NEVER))
-    return Events(table.filter(kept), np.concatenate([events.order for events in parts])[kept])
+    return Events(table.filter(kept), np.concatenate([events.seq for events in parts])[kept])
 
 
 def _latest_rows(table: pa.Table, spec: SourceSpec, among: Flags, loads: Sequence[Load]) -> Flags:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from f3.artifacts.errors import F3Error
-from f3.processor.offline.history import History
+from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.job import Job
 from f3.processor.offline.labels import Labels
 from f3.processor.offline.readers.files import data_files
@@ -17,7 +17,7 @@ from f3.processor.task.replay import Replay
 
 
 @dataclass(frozen=True, slots=True)
-class Watcher:
+class Listener:
     stage: Callable[[str, int], Advance]  # Told what starts, and how much of it there is.
     warn: Callable[[str], None]  # Told before any computing. It may raise to stop the run.
 
@@ -34,7 +34,7 @@ def backfill(
     job: Job,
     events: Mapping[str, list[Path]],
     output: Path,
-    watcher: Watcher,
+    listener: Listener,
     labels_path: Path | None = None,
     renames: Mapping[str, str] = {},
 ) -> Summary:
@@ -46,30 +46,33 @@ def backfill(
         raise F3Error(f"model {job.model.name!r} has no features; add the files that define them")
     inputs = data_files([*(path for paths in events.values() for path in paths), *filter(None, [labels_path])])
     check_output(output, inputs)
-    reading = watcher.stage("Reading", sum(path.stat().st_size for path in inputs))
+    reading = listener.stage("Reading", sum(path.stat().st_size for path in inputs))
     labels = None if labels_path is None else Labels(job, labels_path, renames, reading)
     try:
         with ExitStack() as stack:
             # Beside the output, as the system's temporary folder is often held in memory.
             histories = {
-                topic: stack.enter_context(History(job.lineup.sources[topic], output.parent)) for topic in events
+                topic: stack.enter_context(SortedEvents(job.feature_set.sources[topic], output.parent))
+                for topic in events
             }
             for topic, history in histories.items():
                 history.add_files(events[topic], reading)
             of_events = [warning for history in histories.values() for warning in history.warnings]
             for warning in (*job.warnings, *of_events, *(labels.warnings if labels else ())):
-                watcher.warn(warning)
+                listener.warn(warning)
             if labels is None:
-                rows, replay = VectorRows(job, histories[job.model.on]), Replay(job.lineup, histories)
+                rows, replay = VectorRows(job, histories[job.model.on]), Replay(job.feature_set, histories)
             else:
                 # A row was labelled because it did trigger, and seldom has the fields that said so.
-                lineup = replace(job.lineup, models={job.model.name: job.model.model_copy(update={"where": None})})
+                feature_set = replace(
+                    job.feature_set, models={job.model.name: job.model.model_copy(update={"where": None})}
+                )
                 rows, replay = (
                     VectorRows(job, labels.history, labels.columns_for),
-                    Replay(lineup, histories, labels.history),
+                    Replay(feature_set, histories, labels.history),
                 )
             count = sum(history.rows for history in histories.values())
-            computing = watcher.stage("Computing", count + (labels.history.rows if labels else 0))
+            computing = listener.stage("Computing", count + (labels.history.rows if labels else 0))
             width = len(job.layout.names)
             written = write_rows(output, rows.schema, width, rows.tables(replay, output.parent, computing))
     except OSError as error:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from f3.artifacts.graph.schema import TIME, SourceSpec
 from f3.processor.codecs.events.parsing import paths_read
 from f3.processor.codecs.events.rows import RowReader
-from f3.processor.offline.readers.chunks import CHUNK_ROWS, Chunk
+from f3.processor.offline.readers.chunks import CHUNK_ROWS, InputChunk
 from f3.processor.offline.readers.files import data_files, file_chunks
 from f3.processor.offline.readers.findings import Findings
 from f3.processor.offline.sorting import Sorter
@@ -19,7 +19,7 @@ from f3.processor.progress_callback import Advance, unwatched
 from f3.processor.task.replay import ROW
 
 
-class History:
+class SortedEvents:
     """Takes all of its input before it gives any, so that a bad file is refused before work is spent on it.
 
     With a folder, memory is bounded and the rest waits there in a temporary file: use `with`.
@@ -49,7 +49,7 @@ class History:
         for path in data_files(paths):
             self.add_chunks(str(path), file_chunks(path, paths_read(self.spec), advance, self.spec))
 
-    def add_chunks(self, name: str, chunks: Iterable[Chunk]) -> None:
+    def add_chunks(self, name: str, chunks: Iterable[InputChunk]) -> None:
         reader, findings, now_us = RowReader(self.spec), Findings(name), time.time_ns() // 1000
         for chunk in chunks:
             rows = reader.read(chunk.raw, now_us)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact
 from f3.artifacts.catalogue.catalogue import Catalogue
-from f3.artifacts.catalogue.feature_set import Lineup, register, trigger_path
+from f3.artifacts.catalogue.feature_set import FeatureSet, register, trigger_path
 from f3.artifacts.catalogue.layout import Layout
 from f3.artifacts.dsl.loading import Compiled
-from f3.artifacts.dsl.local import local_lineup
+from f3.artifacts.dsl.local import local_feature_set
 from f3.artifacts.errors import F3Error, choose_from
 from f3.artifacts.graph.nodes import Node, inputs_first
 from f3.artifacts.graph.schema import SourceSpec
@@ -18,24 +18,24 @@ from f3.artifacts.graph.schema import SourceSpec
 
 @dataclass(frozen=True)
 class Job:
-    lineup: Lineup
+    feature_set: FeatureSet
     warnings: tuple[str, ...] = ()
 
     @cached_property
     def model(self) -> ModelArtifact:
-        return next(iter(self.lineup.models.values()))
+        return next(iter(self.feature_set.models.values()))
 
     @cached_property
     def layout(self) -> Layout:
-        return self.lineup.layout(self.model)
+        return self.feature_set.layout(self.model)
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return inputs_first(_outputs(self.lineup))
+        return inputs_first(_outputs(self.feature_set))
 
     @property
     def trigger(self) -> SourceSpec:
-        return self.lineup.sources[self.model.on]
+        return self.feature_set.sources[self.model.on]
 
     def column_name(self, field: str) -> str:
         """A field's name in the output, which must differ from every feature's."""
@@ -48,8 +48,8 @@ class Job:
     def check_topics(self, given: Collection[str], needed: Collection[str], how: str) -> None:
         """`how` spells the way to give a topic's events, with {} for the topic."""
         for topic in given:
-            if topic not in self.lineup.sources:
-                choices = choose_from(topic, self.lineup.sources)
+            if topic not in self.feature_set.sources:
+                choices = choose_from(topic, self.feature_set.sources)
                 raise F3Error(f"model {self.model.name!r} does not read topic {topic!r}; {choices}")
         if missing := sorted(set(needed) - set(given)):
             ways = " ".join(how.format(topic) for topic in missing)
@@ -69,11 +69,11 @@ class Job:
 
 def local_job(compiled: Compiled, name: str | None) -> Job:
     """The named model of some definitions, or their only one."""
-    lineup, problems = local_lineup(compiled)
+    feature_set, problems = local_feature_set(compiled)
     known = {*compiled.models, *([name] if any(problem.name == name for problem in problems) and name else [])}
     if name is None and len(known) == 1:
         name = next(iter(known))
-    if name is None or name not in lineup.models:
+    if name is None or name not in feature_set.models:
         causes = [problem for problem in problems if name and problem.name == name]
         if causes := causes or [problem for problem in problems if not known or problem.name is None]:
             raise F3Error(str(causes[0]))
@@ -81,8 +81,8 @@ def local_job(compiled: Compiled, name: str | None) -> Job:
             raise F3Error('the files define no model; add one, like f3.Model("ranker", features, on=source)')
         raise F3Error(f"{f'no model {name!r}' if name else 'name the model with --model'}; {choose_from(name, known)}")
     # A model with no list would have held the features that failed.
-    left_out = problems if lineup.models[name].features is None else []
-    return Job(_narrowed(lineup.only(name)), tuple(f"left out: {problem}" for problem in left_out))
+    left_out = problems if feature_set.models[name].features is None else []
+    return Job(_narrowed(feature_set.only(name)), tuple(f"left out: {problem}" for problem in left_out))
 
 
 def published_job(catalogue: Catalogue, label: str) -> Job:
@@ -104,30 +104,30 @@ def published_job(catalogue: Catalogue, label: str) -> Job:
         if isinstance(feature := catalogue.versions.get(feature_name, {}).get(int(version)), FeatureArtifact):
             features[pin] = feature
             register(sources, feature.sources)
-    return Job(_narrowed(Lineup(features, {name: model}, sources).only(name)))
+    return Job(_narrowed(FeatureSet(features, {name: model}, sources).only(name)))
 
 
-def trigger_fields(lineup: Lineup, model: ModelArtifact) -> set[str]:
+def trigger_fields(feature_set: FeatureSet, model: ModelArtifact) -> set[str]:
     """The fields of the triggering event that the features' values depend on."""
-    spec = lineup.sources[model.on]
-    reads = {read for output in _outputs(lineup) for read in output.reads}
+    spec = feature_set.sources[model.on]
+    reads = {read for output in _outputs(feature_set) for read in output.reads}
     paths = {read.path if read.topic else trigger_path(read.path, spec, model.each) for read in reads}
     return {path for path in spec.fields if path in paths}
 
 
-def _outputs(lineup: Lineup) -> list[Node]:
-    return [output for feature in lineup.features.values() for output in feature.graph]
+def _outputs(feature_set: FeatureSet) -> list[Node]:
+    return [output for feature in feature_set.features.values() for output in feature.graph]
 
 
-def _narrowed(lineup: Lineup) -> Lineup:
-    (model,) = lineup.models.values()
-    used: dict[str, set[str | None]] = {topic: {spec.key} for topic, spec in lineup.sources.items()}
-    used[model.on] |= trigger_fields(lineup, model)
-    for artifact in (model, *lineup.features.values()):
+def _narrowed(feature_set: FeatureSet) -> FeatureSet:
+    (model,) = feature_set.models.values()
+    used: dict[str, set[str | None]] = {topic: {spec.key} for topic, spec in feature_set.sources.items()}
+    used[model.on] |= trigger_fields(feature_set, model)
+    for artifact in (model, *feature_set.features.values()):
         for spec in artifact.sources:
             used[spec.topic].update(spec.fields)
     sources = {
         topic: spec.model_copy(update={"fields": {p: kind for p, kind in spec.fields.items() if p in used[topic]}})
-        for topic, spec in lineup.sources.items()
+        for topic, spec in feature_set.sources.items()
     }
-    return Lineup(lineup.features, lineup.models, sources)
+    return FeatureSet(feature_set.features, feature_set.models, sources)

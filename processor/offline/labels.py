@@ -17,9 +17,9 @@ from f3.processor.codecs.events.columns import TIMESTAMP, Values, arrow_schema, 
 from f3.processor.codecs.events.parsing import paths_read
 from f3.processor.codecs.events.rows import RawEvents, RowReader
 from f3.processor.codecs.events.values import LATEST_US
-from f3.processor.offline.history import History
+from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.job import Job, trigger_fields
-from f3.processor.offline.readers.chunks import Chunk
+from f3.processor.offline.readers.chunks import InputChunk
 from f3.processor.offline.readers.conventions import Conventions, local_kind, spelt_columns
 from f3.processor.offline.readers.files import data_files, file_chunks, format_of
 from f3.processor.offline.readers.findings import Findings
@@ -65,7 +65,7 @@ class Labels:
         findings.note_rows(whole, rows, spec)
         findings.check(spec, " (--column FIELD=COLUMN names another)")
         self.warnings = findings.warnings()
-        self.history = History(job.trigger)
+        self.history = SortedEvents(job.trigger)
         self.history.add_decoded(self._as_events(rows.table, sought))
         kept = {name: _kept_column(values, rows.kept, is_text) for name, values in columns.items()}
         kept |= _decoded_in_place(spec, rows.table, columns)
@@ -78,7 +78,7 @@ class Labels:
     def _sought(self, columns: Mapping[str, Values]) -> dict[str, str]:
         """By field that the features read, its path in a labelled row."""
         job, sought = self._job, {}
-        needed = trigger_fields(job.lineup, job.model)
+        needed = trigger_fields(job.feature_set, job.model)
         if self._whole_lists:
             needed |= {path for path in job.model.source.fields if list_of(path) == job.model.each}
         for field in sorted(needed):
@@ -113,12 +113,12 @@ class Labels:
 
 def _names_sought(job: Job, renames: Mapping[str, str]) -> list[str]:
     """Every name under which the labels may have the time or a field."""
-    fields = [job.trigger.time, *sorted(trigger_fields(job.lineup, job.model))]
+    fields = [job.trigger.time, *sorted(trigger_fields(job.feature_set, job.model))]
     names = [name for field in fields for name in (field, field.replace("[]", ""), field.rpartition("[].")[2])]
     return [*names, *renames.values()]
 
 
-def _made_plain(path: Path, whole: Chunk, spec: SourceSpec) -> Chunk:
+def _made_plain(path: Path, whole: InputChunk, spec: SourceSpec) -> InputChunk:
     """A column that no feature reads is left as text where it is in doubt: in a plain file, 1,2 may be a list."""
     kinds = spelt_columns(spec)
     declared = Conventions(path, kinds, spec.time_unit, [whole])
@@ -146,7 +146,7 @@ def _holds_lists(job: Job, columns: Mapping[str, Values]) -> bool:
     return False
 
 
-def _joined(chunks: list[Chunk]) -> Chunk:
+def _joined(chunks: list[InputChunk]) -> InputChunk:
     columns: dict[str, Values] = {}
     for name in dict.fromkeys(name for chunk in chunks for name in chunk.raw.columns):
         parts = [chunk.raw.columns.get(name, [None] * chunk.raw.count) for chunk in chunks if chunk.raw.count]
@@ -162,7 +162,9 @@ def _joined(chunks: list[Chunk]) -> Chunk:
         count += chunk.raw.count
     numbers = np.concatenate([chunk.numbers for chunk in chunks])
     skipped = [row for chunk in chunks for row in chunk.skipped]
-    return Chunk(RawEvents(count, columns, rejects), numbers, list(columns), skipped, delimiter=chunks[0].delimiter)
+    return InputChunk(
+        RawEvents(count, columns, rejects), numbers, list(columns), skipped, delimiter=chunks[0].delimiter
+    )
 
 
 def _kept_column(values: Values, rows: NDArray[np.int64], is_text: bool) -> pa.Array:

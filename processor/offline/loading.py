@@ -20,7 +20,7 @@ from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write
-from f3.processor.offline.history import History
+from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.readers.files import data_files
 from f3.processor.progress_callback import Advance
 from f3.processor.settings import Settings
@@ -51,7 +51,7 @@ def load_history(
     spec, until_us = sources[topic], _parse_until(until, sources[topic])
     journal = Topics(settings).journal
     Topics(settings).ensure()
-    with TemporaryDirectory() as folder, History(spec, Path(folder)) as history:
+    with TemporaryDirectory() as folder, SortedEvents(spec, Path(folder)) as history:
         history.add_files(files, stage("Reading", sum(path.stat().st_size for path in data_files(files))))
         for warning in history.warnings:
             warn(warning)

@@ -17,7 +17,7 @@ from f3.processor.codecs.events.paths import Objects
 from f3.processor.codecs.events.rows import RowReader, Rows
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic
-from f3.processor.offline.readers.chunks import Chunk, places_of
+from f3.processor.offline.readers.chunks import InputChunk, places_of
 from f3.processor.offline.readers.conventions import local_kind
 from f3.processor.offline.readers.files import file_chunks, format_of
 from f3.processor.offline.readers.findings import EXPECTED, Findings, Tally, letters
@@ -89,7 +89,7 @@ class Sender:
             raise F3Error(f"{self._topic!r} is read through a Schema Registry, and f3 send writes plain JSON")
         return spec
 
-    def _send(self, path: Path, chunk: Chunk, keys: Sequence[str | None]) -> None:
+    def _send(self, path: Path, chunk: InputChunk, keys: Sequence[str | None]) -> None:
         if self._started is None:
             create_topic(self._settings, self._topic, self._partitions)
             self._started = time.monotonic()
@@ -133,7 +133,7 @@ class Sender:
             raise clients.failure(self._settings, action, self._failures[0])
 
 
-def _check_start(path: Path, chunk: Chunk, rows: Rows, spec: SourceSpec) -> list[str]:
+def _check_start(path: Path, chunk: InputChunk, rows: Rows, spec: SourceSpec) -> list[str]:
     """Raises F3Error as backfill would, but returns the fields that the file lacks: any team can declare one."""
     misspelt = set(map(letters, chunk.names))
     lacking = {field for field in rows.absent - {spec.time, spec.key} if letters(field) not in misspelt}
@@ -145,7 +145,7 @@ def _check_start(path: Path, chunk: Chunk, rows: Rows, spec: SourceSpec) -> list
     return sorted(lacking)
 
 
-def _require_plain(path: Path, chunk: Chunk, topic: str) -> None:
+def _require_plain(path: Path, chunk: InputChunk, topic: str) -> None:
     """Only a declaration tells whether 1,5 is a number, which must be made plain, or a text, which must not."""
     for name, cells in chunk.raw.columns.items() if chunk.delimiter else ():
         if kind := local_kind(cells):
@@ -155,7 +155,7 @@ def _require_plain(path: Path, chunk: Chunk, topic: str) -> None:
             )
 
 
-def _keys(path: Path, chunk: Chunk, key: str, keyless: Tally, must_exist: bool) -> list[str | None]:
+def _keys(path: Path, chunk: InputChunk, key: str, keyless: Tally, must_exist: bool) -> list[str | None]:
     columns = list(chunk.raw.columns)
     place = places_of([key], columns, path).get(key)
     values = Objects(chunk.raw.columns.get).find(key if place is None else columns[place])

@@ -8,14 +8,14 @@ from weakref import WeakKeyDictionary
 from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, ModelArtifact, Release, pinned_name
 from f3.artifacts.catalogue.catalogue import record_of
 from f3.artifacts.errors import InvalidArtifact
-from f3.artifacts.gc_pause import collector_paused
-from f3.processor.releases.checks.checks import Checks, Findings
-from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.artifacts.gc_pause import gc_paused
+from f3.processor.releases.checks.checks import CheckResults, Checks
+from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.priority import rank
 from f3.processor.releases.queue.queue import Ticket
 from f3.processor.releases.records import MAX_REASON_LENGTH, Figures, KeyValue, Outcome, Verdict, now_ms
 from f3.processor.releases.review.pins import Missing
-from f3.processor.releases.review.review import Proposal, Reviewer
+from f3.processor.releases.review.review import Review, Reviewer
 from f3.processor.settings import Settings
 
 VERDICTS_AT_ONCE = 2_000
@@ -46,8 +46,8 @@ class _Batch:
 class Releaser:
     """With `until`, leaves alone the requests from that offset on, which have a publisher of their own."""
 
-    def __init__(self, settings: Settings, desk: Desk, until: int | None = None) -> None:
-        self._settings, self._desk, self._until = settings, desk, until
+    def __init__(self, settings: Settings, writer: CatalogueWriter, until: int | None = None) -> None:
+        self._settings, self._writer, self._until = settings, writer, until
         self._checks = Checks(settings)
         self._ranks: WeakKeyDictionary[Ticket, float] = WeakKeyDictionary()
         # For a waiting model, the name that it lacks and that name's next version.
@@ -69,8 +69,8 @@ class Releaser:
         """
         had_news, self._has_news = self._has_news, True
         patience = 0.0 if had_news else min(timeout, 0.003) if self._checks.busy else timeout
-        with collector_paused():
-            if self._desk.poll(patience) | self._checks.collect() | had_news:
+        with gc_paused():
+            if self._writer.poll(patience) | self._checks.collect() | had_news:
                 return self._work()
         self._has_news = False
         return []
@@ -81,24 +81,24 @@ class Releaser:
     def _work(self) -> list[Verdict]:
         batch = _Batch()
         if self._due():
-            self._desk.hold()
-        if self._desk.is_held:
-            reviewer = Reviewer(self._desk.serving)
+            self._writer.hold()
+        if self._writer.is_held:
+            reviewer = Reviewer(self._writer.serving)
             for ticket in sorted(self._due(), key=self._rank):
                 self._handle(ticket, reviewer, batch)
                 if batch.is_full:
                     break
-        self._checks.start(set(self._desk.queue.tickets.values()))
+        self._checks.start(set(self._writer.queue.tickets.values()))
         self._has_news = bool(batch.queue)
         if not batch.queue:
             return []
         model_follows = any(verdict.submission in batch.with_models_to_come for verdict in batch.verdicts)
-        return batch.verdicts if self._desk.commit(batch.artifacts, batch.queue, model_follows) else []
+        return batch.verdicts if self._writer.commit(batch.artifacts, batch.queue, model_follows) else []
 
     def _due(self) -> list[Ticket]:
         """The requests that nothing holds up. Those for one name go in the order in which they came."""
         first: dict[str, Ticket] = {}
-        for ticket in self._desk.queue.tickets.values():
+        for ticket in self._writer.queue.tickets.values():
             earlier = first.setdefault(ticket.name, ticket)
             if earlier is not ticket:
                 self._lacks.pop(earlier, None)
@@ -114,12 +114,12 @@ class Releaser:
         if not ticket.is_waiting or ticket not in self._lacks:
             return False
         name, version = self._lacks[ticket]
-        return self._desk.artifacts.catalogue.next_version(name) == version
+        return self._writer.artifacts.catalogue.next_version(name) == version
 
     def _rank(self, ticket: Ticket) -> float:
         if ticket not in self._ranks:
             try:
-                self._ranks[ticket] = rank(ticket.request.artifact, ticket.queued_ms, self._desk.serving)
+                self._ranks[ticket] = rank(ticket.request.artifact, ticket.queued_ms, self._writer.serving)
             except InvalidArtifact:
                 self._ranks[ticket] = 0.0
         return self._ranks[ticket]
@@ -128,7 +128,7 @@ class Releaser:
         try:
             verdict = self._judge(ticket, reviewer, batch)
         except Missing as missing:
-            self._lacks[ticket] = (missing.name, self._desk.artifacts.catalogue.next_version(missing.name))
+            self._lacks[ticket] = (missing.name, self._writer.artifacts.catalogue.next_version(missing.name))
             if any(other.name == ticket.name for other in self._others(ticket)):
                 verdict = self._verdict(ticket, "rejected", "a later publish replaced it while it waited")
             else:
@@ -149,8 +149,8 @@ class Releaser:
         if isinstance(request.artifact, ModelArtifact) and self._follows_its_features(ticket, request.artifact):
             batch.with_models_to_come.add(ticket.submission)
             return None
-        proposal = reviewer.review(request, self._desk.queue.declared(request))
-        findings = self._checks.findings(ticket, proposal, self._rank(ticket))
+        review = reviewer.review(request, self._writer.queue.declared(request))
+        findings = self._checks.findings(ticket, review, self._rank(ticket))
         if findings is None:
             return self._verdict(ticket, "checking", "a shadow run") if ticket in self._checks.shadows else None
         if findings.trial.refusal:
@@ -158,27 +158,27 @@ class Releaser:
         shifts = [figures for figures in findings.figures if figures.complaints]
         if shifts and not request.accept:
             return self._verdict(ticket, "rejected", _refusal(shifts), figures=findings.figures)
-        kind = "source" if proposal.registrations else request.artifact.kind
-        if proposal.artifact is None and not proposal.registrations:
-            return self._verdict(ticket, "unchanged", notes=proposal.notes)
-        return self._release(ticket, proposal, findings, batch, kind) if batch.takes(kind) else None
+        kind = "source" if review.registrations else request.artifact.kind
+        if review.artifact is None and not review.registrations:
+            return self._verdict(ticket, "unchanged", notes=review.notes)
+        return self._release(ticket, review, findings, batch, kind) if batch.takes(kind) else None
 
-    def _release(self, ticket: Ticket, proposal: Proposal, findings: Findings, batch: _Batch, kind: str) -> Verdict:
-        serving, request = self._desk.serving, ticket.request
-        records = [record_of(spec) for spec in proposal.registrations]
-        notes = [*proposal.notes, *findings.trial.notes]
-        notes += [f"it declares {spec.topic!r} anew" for spec in proposal.registrations if serving.replaces(spec)]
-        if proposal.artifact is None:
+    def _release(self, ticket: Ticket, review: Review, findings: CheckResults, batch: _Batch, kind: str) -> Verdict:
+        serving, request = self._writer.serving, ticket.request
+        records = [record_of(spec) for spec in review.registrations]
+        notes = [*review.notes, *findings.trial.notes]
+        notes += [f"it declares {spec.topic!r} anew" for spec in review.registrations if serving.replaces(spec)]
+        if review.artifact is None:
             verdict = self._verdict(ticket, "unchanged", notes=notes)
         else:
             shifts = [figures for figures in findings.figures if figures.complaints]
             notes += [f"accepted: {_complaint(figures)}" for figures in shifts[:MAX_FIGURES]]
             release = Release(at_ms=now_ms(), by=request.by, accepted=request.accept if shifts else None)
             version = serving.catalogue.next_version(ticket.name)
-            records.append(record_of(proposal.artifact.revised(version=version, release=release)))
+            records.append(record_of(review.artifact.revised(version=version, release=release)))
             if len(records[-1][1]) > MAX_ARTIFACT_BYTES:
                 raise InvalidArtifact(f"it is over {MAX_ARTIFACT_BYTES:,} bytes long; split it")
-            for feature in proposal.features:
+            for feature in review.features:
                 replaces = serving.live.get(feature.name) if feature.name == ticket.name else None
                 serving.load.admit(feature, self._settings, all_in_one_model=bool(serving.listless), replaces=replaces)
             verdict = self._verdict(ticket, "released", version=version, notes=notes, figures=findings.figures)
@@ -194,7 +194,7 @@ class Releaser:
         return bool(ahead) and not ahead.isdisjoint(map(pinned_name, model.features))
 
     def _others(self, ticket: Ticket) -> Iterator[Ticket]:
-        return (other for other in self._desk.queue.tickets.values() if other is not ticket)
+        return (other for other in self._writer.queue.tickets.values() if other is not ticket)
 
     def _verdict(
         self,
@@ -206,7 +206,7 @@ class Releaser:
         notes: list[str] | None = None,
         figures: list[Figures] | None = None,
     ) -> Verdict:
-        current = self._desk.serving.current(ticket.name)
+        current = self._writer.serving.current(ticket.name)
         return Verdict(
             name=ticket.name,
             submission=ticket.submission,

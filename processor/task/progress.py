@@ -8,28 +8,28 @@ import numpy as np
 
 from f3.planner.batches import Flags, Ints
 from f3.planner.opcodes import NEVER
-from f3.processor.journal.coverage import Seen
+from f3.processor.journal.coverage import SeenTimes
 from f3.processor.journal.merge_kernels import INPUT
 from f3.processor.journal.records import Load
-from f3.processor.journal.sequencer import Step, current_id
+from f3.processor.journal.sequencer import MicroBatch, current_id
 from f3.processor.journal.served import Served
-from f3.processor.task.state import Recipe
+from f3.processor.task.state import StateSpec
 
 
 @dataclass(frozen=True, slots=True)
 class Progress:
     offset: int = 0  # The state has everything in the journal below this.
-    settled: Step | None = None  # Every shard has committed it, under the plan that the state has now.
+    settled: MicroBatch | None = None  # Every shard has committed it, under the plan that the state has now.
     caught_up: bool = False  # It has read all that the journal held when it started.
     served: Served = field(default_factory=Served)  # As of the offset.
-    recipe: Recipe | None = None  # What the state is made to; None until that is what is served.
+    state_spec: StateSpec | None = None  # What the state is made to; None until that is what is served.
     past: frozenset[str] = frozenset()  # Topics that have had events.
     owned: Flags = field(default_factory=lambda: np.zeros(1, bool))
     topic_ids: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     inputs: np.ndarray = field(default_factory=lambda: np.empty(0, INPUT))
     inputs_of: Mapping[str, Ints] = field(default_factory=dict)
     surplus: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # By input: rows that wait for the others.
-    seen: Mapping[str, Seen] = field(default_factory=dict)
+    seen: Mapping[str, SeenTimes] = field(default_factory=dict)
     loads: tuple[Load, ...] = ()
     clock_us: int = 0
     # For each topic whose group holds events: the clock until which word of its being quiet would free some.

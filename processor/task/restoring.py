@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from f3.artifacts.errors import F3Error
-from f3.planner.batches import Duty, Flags
+from f3.planner.batches import Assignment, Flags
 from f3.processor.journal.base import UNREADABLE, read_base
 from f3.processor.journal.sequencer import Sequencer, digest_of
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
-from f3.processor.task.plan_cache import Plans
+from f3.processor.task.plan_cache import PlanCache
 from f3.processor.task.snapshots import Snapshot, list_snapshots
-from f3.processor.task.state import Recipe, State
+from f3.processor.task.state import State, StateSpec
 
 log = logging.getLogger("f3.worker")
 
@@ -26,14 +26,14 @@ class Start(NamedTuple):
     state: State
 
 
-def restore(settings: Settings, folder: Path, plans: Plans, duty: Duty, needed_from: int) -> Start:
-    """Starts no later than the order `needed_from`. Raises Unreachable."""
-    for order, path in list_snapshots(folder):
+def restore(settings: Settings, folder: Path, plans: PlanCache, assignment: Assignment, needed_from: int) -> Start:
+    """Starts no later than the sequence number `needed_from`. Raises Unreachable."""
+    for seq, path in list_snapshots(folder):
         try:
             snapshot = Snapshot.open(path)
             _check_continues(settings, snapshot.sequencer)
-            if start := _from_snapshot(snapshot, plans, duty.owned, needed_from):
-                log.info("restored from the snapshot at event %d", order)
+            if start := _from_snapshot(snapshot, plans, assignment.owned, needed_from):
+                log.info("restored from the snapshot at event %d", seq)
                 return start
         except Unreachable:
             raise
@@ -42,14 +42,14 @@ def restore(settings: Settings, folder: Path, plans: Plans, duty: Duty, needed_f
             path.unlink(missing_ok=True)
     base = read_base(settings)
     served = base.sequencer.served
-    state = State(Recipe(plans.of(served), served.activation.loads), base.trimmed_until_us)
-    state.absorb(base.step(), duty.owned)
+    state = State(StateSpec(plans.of(served), served.activation.loads), base.trimmed_until_us)
+    state.absorb(base.micro_batch(), assignment.owned)
     return Start(base.sequencer, state)
 
 
-def _from_snapshot(snapshot: Snapshot, plans: Plans, owned: Flags, needed_from: int) -> Start | None:
+def _from_snapshot(snapshot: Snapshot, plans: PlanCache, owned: Flags, needed_from: int) -> Start | None:
     """None if it is sound, but of no use for these shards."""
-    if snapshot.sequencer.order > needed_from:
+    if snapshot.sequencer.seq > needed_from:
         return None
     plan = plans.of(snapshot.sequencer.served)
     if any(store.sharded for store in plan.stores.values()) and snapshot.about.owned != owned.tolist():

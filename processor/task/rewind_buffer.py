@@ -1,38 +1,41 @@
-"""Recent steps, kept so that their vectors can be made again after an abort or for a shard taken over."""
+"""Recent micro-batches, kept so that their vectors can be made again after an abort or for a shard taken over."""
 
 from collections import deque
 from dataclasses import replace
 
-from f3.processor.journal.sequencer import Step
+from f3.processor.journal.sequencer import MicroBatch
 
 MAX_EVENTS_KEPT = 1_000_000
 
 
-class Recent:
+class RewindBuffer:
     def __init__(self) -> None:
-        self._steps: deque[Step] = deque()
-        self.settled: Step | None = None  # The last whole step that no shard still needs, without its events.
+        self._micro_batches: deque[MicroBatch] = deque()
+        self.settled: MicroBatch | None = (
+            None  # The last whole micro-batch that no shard still needs, without its events.
+        )
 
-    def add(self, step: Step) -> None:
-        self._steps.append(step)
+    def add(self, micro_batch: MicroBatch) -> None:
+        self._micro_batches.append(micro_batch)
 
-    def settle(self, order: int) -> Step | None:
-        """Drops the steps that every shard has committed, or that are too many. Returns the last with frontiers."""
+    def settle(self, seq: int) -> MicroBatch | None:
+        """Drops micro-batches that all shards have committed, or that are too many. Returns the last with watermarks."""
         last = None
-        while self._steps and (
-            self._steps[0].end <= order or self._steps[-1].end - self._steps[0].end > MAX_EVENTS_KEPT
+        while self._micro_batches and (
+            self._micro_batches[0].end <= seq
+            or self._micro_batches[-1].end - self._micro_batches[0].end > MAX_EVENTS_KEPT
         ):
-            step = self._steps.popleft()
-            if step.frontiers:
-                last = replace(step, batch={}, dead=[])
-                self.settled = last if step.end <= order else self.settled
+            micro_batch = self._micro_batches.popleft()
+            if micro_batch.watermarks:
+                last = replace(micro_batch, by_topic={}, dead=[])
+                self.settled = last if micro_batch.end <= seq else self.settled
         return last
 
-    def take_back_to(self, order: int) -> list[Step] | None:
-        """The steps from the one that holds this order on, or None if it is no longer here."""
-        if not self._steps or self._steps[0].start > order:
+    def take_back_to(self, seq: int) -> list[MicroBatch] | None:
+        """The micro-batches from the one that holds this sequence number on, or None if it is no longer here."""
+        if not self._micro_batches or self._micro_batches[0].start > seq:
             return None
-        taken: deque[Step] = deque()
-        while self._steps and self._steps[-1].end > order:
-            taken.appendleft(self._steps.pop())
+        taken: deque[MicroBatch] = deque()
+        while self._micro_batches and self._micro_batches[-1].end > seq:
+            taken.appendleft(self._micro_batches.pop())
         return list(taken)

@@ -17,15 +17,15 @@ from f3.artifacts.graph.schema import Record, checked
 from f3.planner.batches import Flags
 from f3.planner.compile.plan import Plan
 from f3.planner.compile.tiles import positions
-from f3.planner.opcodes import ROW_ORDER, ROW_TIME
+from f3.planner.opcodes import ROW_SEQ, ROW_TIME
 from f3.planner.state.store import Store
-from f3.processor.journal.blocks import Parcel, read_parcels, write_parcels
+from f3.processor.journal.blocks import Block, read_blocks, write_blocks
 from f3.processor.journal.checkpoint import load_sequencer, save_sequencer
 from f3.processor.journal.records import MAX_TIME_US, Corrupt, Time
 from f3.processor.journal.sequencer import Sequencer
-from f3.processor.task.state import Recipe, State
+from f3.processor.task.state import State, StateSpec
 
-PARCELS_READ_AHEAD = 4
+BLOCKS_READ_AHEAD = 4
 SNAPSHOTS_KEPT = 2  # The newest may be ahead of a shard that the worker is given.
 
 log = logging.getLogger("f3.worker")
@@ -40,8 +40,8 @@ def list_snapshots(folder: Path) -> list[tuple[int, Path]]:
 class SnapshotWriter:
     """Writes a snapshot a little at a time. Meanwhile events may be added, but none expired or forgotten."""
 
-    def __init__(self, folder: Path, saved_order: int) -> None:
-        self._folder, self._saved_order = folder, saved_order
+    def __init__(self, folder: Path, saved_seq: int) -> None:
+        self._folder, self._saved_seq = folder, saved_seq
         self._writing: Generator[None, None, None] | None = None
 
     @property
@@ -50,10 +50,10 @@ class SnapshotWriter:
 
     def start(self, sequencer: Sequencer, state: State, owned: Flags) -> bool:
         """Of the state as it is now. False if there is nothing new to save, or it is still at the last one."""
-        if self.is_busy or sequencer.order == self._saved_order:
+        if self.is_busy or sequencer.seq == self._saved_seq:
             return False
-        self._writing = self._write(snapshot_parcels(sequencer, state, owned), sequencer.order)
-        self._saved_order = sequencer.order
+        self._writing = self._write(snapshot_blocks(sequencer, state, owned), sequencer.seq)
+        self._saved_seq = sequencer.seq
         return True
 
     def proceed(self, seconds: float) -> None:
@@ -69,40 +69,40 @@ class SnapshotWriter:
     def cancel(self) -> None:
         if self._writing is not None:
             self._writing.close()
-            self._writing, self._saved_order = None, -1
+            self._writing, self._saved_seq = None, -1
 
-    def _write(self, parcels: Iterator[Parcel], order: int) -> Generator[None, None, None]:
+    def _write(self, blocks: Iterator[Block], seq: int) -> Generator[None, None, None]:
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        partial = self._folder / f"{order}.{uuid4().hex}.partial"
+        partial = self._folder / f"{seq}.{uuid4().hex}.partial"
         try:
             with partial.open("wb") as file:
-                for piece in write_parcels(parcels):
+                for piece in write_blocks(blocks):
                     file.write(piece)
                     yield
         except BaseException:
             partial.unlink(missing_ok=True)
             raise
-        Thread(target=_finish, args=(self._folder, partial, order), name="snapshot").start()
+        Thread(target=_finish, args=(self._folder, partial, seq), name="snapshot").start()
 
 
-def _finish(folder: Path, partial: Path, order: int) -> None:
+def _finish(folder: Path, partial: Path, seq: int) -> None:
     try:
         with partial.open("rb") as file:
             os.fsync(file.fileno())
-        partial.replace(folder / f"{order}.snapshot")
+        partial.replace(folder / f"{seq}.snapshot")
         for _, old in list_snapshots(folder)[SNAPSHOTS_KEPT:]:
             old.unlink(missing_ok=True)
     except OSError:
         partial.unlink(missing_ok=True)
 
 
-def snapshot_parcels(sequencer: Sequencer, state: State, owned: Flags) -> Iterator[Parcel]:
+def snapshot_blocks(sequencer: Sequencer, state: State, owned: Flags) -> Iterator[Block]:
     """Only rows' own fields: everything else is worked out again, so no stored number is trusted as an index."""
-    order, head = sequencer.order, save_sequencer(sequencer)
+    seq, head = sequencer.seq, save_sequencer(sequencer)
     about = {"past": sorted(state.past), "owned": owned.tolist(), "trimmed_until_us": state.trimmed_until_us}
     ids = {topic: (len(seen), seen.pieces()) for topic, seen in state.seen.items()}
 
-    def parcels() -> Iterator[Parcel]:
+    def blocks() -> Iterator[Block]:
         yield from [*head, (about, b"")]
         for topic, (size, pieces) in ids.items():
             yield from (({"ids": topic, "of": size}, entries) for entries in pieces)
@@ -110,11 +110,11 @@ def snapshot_parcels(sequencer: Sequencer, state: State, owned: Flags) -> Iterat
             lanes = {lane.id: at for lane, at in positions(store.plan.tiles).items()} if len(store.buckets) else {}
             leaves = [leaf.id for leaf in store.leaves]
             yield {"store": key.id, "leaves": leaves, "lanes": lanes, "buckets": len(store.buckets)}, store.buckets
-            for codes, matrix in store.pieces(store.leaves, order):
+            for codes, matrix in store.pieces(store.leaves, seq):
                 yield {"keys": len(codes)}, codes
                 yield {}, matrix
 
-    return parcels()
+    return blocks()
 
 
 class About(Record):
@@ -125,28 +125,28 @@ class About(Record):
 
 @dataclass(slots=True)
 class Snapshot:
-    """Opened as far as its sequencer, so that it can be judged before the bulk is read. Raises as parcels do."""
+    """Opened as far as its sequencer, so that it can be judged before the bulk is read. Raises as blocks do."""
 
     sequencer: Sequencer
     about: About
     _size: int
-    _parcels: Iterator[Parcel]
+    _blocks: Iterator[Block]
 
     @staticmethod
     def open(path: Path) -> "Snapshot":
-        def parcels() -> Iterator[Parcel]:
+        def blocks() -> Iterator[Block]:
             with path.open("rb") as file:
-                yield from read_parcels(file, path.stat().st_size)
+                yield from read_blocks(file, path.stat().st_size)
 
-        rest = parcels()
+        rest = blocks()
         return Snapshot(load_sequencer(rest), checked(About, next(rest)[0]), path.stat().st_size, rest)
 
     def read_state(self, plan: Plan) -> State:
-        state = State(Recipe(plan, self.sequencer.served.activation.loads), self.about.trimmed_until_us)
+        state = State(StateSpec(plan, self.sequencer.served.activation.loads), self.about.trimmed_until_us)
         state.past = self.about.past
         unread = {key.id: store for key, store in state.engine.stores.items()}
-        store, parcels = None, _read_ahead(self._parcels)
-        for label, content in parcels:
+        store, blocks = None, _read_ahead(self._blocks)
+        for label, content in blocks:
             numbers = np.frombuffer(content, np.int64)
             if "ids" in label:
                 seen = state.seen[label["ids"]]
@@ -160,10 +160,10 @@ class Snapshot:
                 shape = (label["buckets"], -1) if len(numbers) else (0, 0)
                 store.take_buckets(numbers.view(np.float64).reshape(shape), label["lanes"])
             elif store is not None:
-                matrix = np.frombuffer(next(parcels)[1], np.int64).reshape(2 + len(store.leaves), len(numbers))
-                times, orders = matrix[ROW_TIME], matrix[ROW_ORDER]
+                matrix = np.frombuffer(next(blocks)[1], np.int64).reshape(2 + len(store.leaves), len(numbers))
+                times, seqs = matrix[ROW_TIME], matrix[ROW_SEQ]
                 if len(numbers) and (
-                    orders.min() < -len(store.buckets) or not -MAX_TIME_US < times.min() <= times.max() < MAX_TIME_US
+                    seqs.min() < -len(store.buckets) or not -MAX_TIME_US < times.min() <= times.max() < MAX_TIME_US
                 ):
                     raise Corrupt("its rows are out of range")
                 store.put_back(store.leaves, numbers, matrix)
@@ -174,13 +174,13 @@ class Snapshot:
         return state
 
 
-def _read_ahead(parcels: Iterator[Parcel]) -> Iterator[Parcel]:
+def _read_ahead(blocks: Iterator[Block]) -> Iterator[Block]:
     """Reads and checks the next few on a thread of its own."""
     with ThreadPoolExecutor(1) as thread:
-        coming = deque(thread.submit(next, parcels, None) for _ in range(PARCELS_READ_AHEAD))
-        while (parcel := coming.popleft().result()) is not None:
-            coming.append(thread.submit(next, parcels, None))
-            yield parcel
+        coming = deque(thread.submit(next, blocks, None) for _ in range(BLOCKS_READ_AHEAD))
+        while (block := coming.popleft().result()) is not None:
+            coming.append(thread.submit(next, blocks, None))
+            yield block
 
 
 def _compute_derived_columns(store: Store) -> None:

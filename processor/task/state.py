@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from f3.artifacts.graph.schema import TIME
-from f3.planner.batches import Duty, Events, Flags, Vectors
+from f3.planner.batches import Assignment, Events, Flags, Vectors
 from f3.planner.compile.history import Gaps
 from f3.planner.compile.plan import Plan
 from f3.planner.compile.terms import StoreKey
@@ -16,11 +16,11 @@ from f3.planner.state.dedupe import SeenIds
 from f3.planner.state.store import Store
 from f3.processor.journal.columns import conformed
 from f3.processor.journal.records import LOADED, OFFSET, PARTITION, Load
-from f3.processor.journal.sequencer import Step
+from f3.processor.journal.sequencer import MicroBatch
 
 
 @dataclass(frozen=True, slots=True)
-class Shortfall:
+class MissingState:
     """What must be read back from the journal: these stores, and the ids of these topics."""
 
     stores: frozenset[StoreKey] = frozenset()
@@ -31,7 +31,7 @@ class Shortfall:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Recipe:
+class StateSpec:
     """All that decides what a state holds."""
 
     plan: Plan
@@ -40,16 +40,16 @@ class Recipe:
     def loads_of(self, topic: str) -> list[Load]:
         return [load for load in self.loads if load.topic == topic]
 
-    def shortfall(self, following: "Recipe", past: Collection[str]) -> Shortfall:
-        """What a state made to this recipe lacks for the other. Only topics with a past can lack anything."""
+    def missing_state(self, following: "StateSpec", past: Collection[str]) -> MissingState:
+        """What a state made to this state spec lacks for the other. Only topics with a past can lack anything."""
         plan, renewed = following.plan, self.renewed_in(following)
         stores = {*self.plan.lacks(plan), *(key for key in plan.stores if key.topic in renewed)}
         if plan.shard_key != self.plan.shard_key:  # A worker's share is then of other keys.
             stores.update(key for key, store in self.plan.stores.items() if store.sharded and key in plan.stores)
         topics = {key.topic for key in stores} | {topic for topic in renewed if plan.sources[topic].id}
-        return Shortfall(frozenset(key for key in stores if key.topic in past), frozenset(topics.intersection(past)))
+        return MissingState(frozenset(key for key in stores if key.topic in past), frozenset(topics.intersection(past)))
 
-    def renewed_in(self, following: "Recipe") -> set[str]:
+    def renewed_in(self, following: "StateSpec") -> set[str]:
         """Topics whose events count differently."""
         ours = self.plan.sources
         return {
@@ -62,62 +62,66 @@ class Recipe:
 
 
 class State:
-    def __init__(self, recipe: Recipe, trimmed_until_us: Mapping[str, int], only: Shortfall | None = None) -> None:
-        self.recipe = recipe
+    def __init__(
+        self, state_spec: StateSpec, trimmed_until_us: Mapping[str, int], only: MissingState | None = None
+    ) -> None:
+        self.state_spec = state_spec
         self.trimmed_until_us = dict(trimmed_until_us)  # What the journal had lost when it was read.
         self.past = frozenset(trimmed_until_us)  # Topics that have had events, whether or not the plan reads them.
-        self.engine = Engine(recipe.plan if only is None else recipe.plan.state_only(only.stores, only.topics))
+        self.engine = Engine(state_spec.plan if only is None else state_spec.plan.state_only(only.stores, only.topics))
         self.seen = {topic: SeenIds(spec) for topic, spec in self.engine.plan.sources.items()}
         self._gaps: Mapping[str, Gaps] | None = None
 
-    def adopt(self, recipe: Recipe, shortfall: Shortfall, replayed: "State | None") -> None:
-        """`replayed` has the shortfall, up to the same event as this."""
-        plan = recipe.plan
-        filled = {key: Store(key, plan.stores[key]) for key in self.recipe.plan.lacks(plan)}
-        renewed = self.recipe.renewed_in(recipe)
+    def adopt(self, state_spec: StateSpec, missing_state: MissingState, replayed: "State | None") -> None:
+        """`replayed` has the missing state, up to the same event as this."""
+        plan = state_spec.plan
+        filled = {key: Store(key, plan.stores[key]) for key in self.state_spec.plan.lacks(plan)}
+        renewed = self.state_spec.renewed_in(state_spec)
         self.seen = {t: SeenIds(spec) if t in renewed else self.seen[t] for t, spec in plan.sources.items()}
         if replayed is not None:
-            filled |= {key: replayed.engine.stores[key] for key in shortfall.stores}
-            self.seen |= {topic: replayed.seen[topic] for topic in shortfall.topics}
+            filled |= {key: replayed.engine.stores[key] for key in missing_state.stores}
+            self.seen |= {topic: replayed.seen[topic] for topic in missing_state.topics}
             self.trimmed_until_us |= replayed.trimmed_until_us
-        self.recipe, self._gaps = recipe, None
+        self.state_spec, self._gaps = state_spec, None
         self.engine.adopt(plan, filled)
 
-    def sift(self, step: Step) -> Step:
-        """The step with only the events that count. Remembers their ids, so sift a step just once."""
-        self.past, batch = self.past.union(step.batch), {}
+    def drop_duplicates(self, micro_batch: MicroBatch) -> MicroBatch:
+        """The micro-batch with only the events that count. Remembers their ids, so sift a micro-batch just once."""
+        self.past, batch = self.past.union(micro_batch.by_topic), {}
         for topic, spec in self.engine.plan.sources.items():
-            if events := step.batch.get(topic):
+            if events := micro_batch.by_topic.get(topic):
                 events = replace(events, table=conformed(events.table, spec))
-                if self.recipe.loads or events.triggers is not None:
-                    events = _only(events, _unreplaced(events, self.recipe.loads_of(topic)))
+                if self.state_spec.loads or events.triggers is not None:
+                    events = _only(events, _unreplaced(events, self.state_spec.loads_of(topic)))
                 batch[topic] = _only(events, self.seen[topic].fresh(events.table))
-        return replace(step, batch=batch)
+        return replace(micro_batch, by_topic=batch)
 
-    def run(self, step: Step, duty: Duty) -> Iterator[Vectors]:
-        """Takes a sifted step. Iterate to the end."""
-        if step.gaps is not self._gaps:
-            self._gaps = step.gaps
-            self.engine.set_gaps(self._with_own_losses(step))
-        return self.engine.run(step.batch, duty)
+    def run(self, micro_batch: MicroBatch, assignment: Assignment) -> Iterator[Vectors]:
+        """Takes a deduplicated micro-batch. Iterate to the end."""
+        if micro_batch.gaps is not self._gaps:
+            self._gaps = micro_batch.gaps
+            self.engine.set_gaps(self._with_own_losses(micro_batch))
+        return self.engine.run(micro_batch.by_topic, assignment)
 
-    def absorb(self, step: Step, owned: Flags) -> None:
-        """Takes a step that has no vectors to give, for good."""
-        for _ in self.engine.run(self.sift(step).batch, Duty(owned, np.full(len(owned), NEVER))):
+    def absorb(self, micro_batch: MicroBatch, owned: Flags) -> None:
+        """Takes a micro-batch that has no vectors to give, for good."""
+        for _ in self.engine.run(
+            self.drop_duplicates(micro_batch).by_topic, Assignment(owned, np.full(len(owned), NEVER))
+        ):
             pass
-        self.expire(step.frontiers, NEVER)
+        self.expire(micro_batch.watermarks, NEVER)
 
-    def expire(self, frontiers: Mapping[str, int], settled_order: int) -> None:
+    def expire(self, watermarks: Mapping[str, int], settled_seq: int) -> None:
         for topic, seen in self.seen.items():
-            if (frontier_us := frontiers.get(topic, -NEVER)) > -NEVER:
-                self.engine.expire(frontier_us, settled_order, topic)
-                seen.expire(frontier_us - self.recipe.plan.retention_us(topic))
+            if (watermark_us := watermarks.get(topic, -NEVER)) > -NEVER:
+                self.engine.expire(watermark_us, settled_seq, topic)
+                seen.expire(watermark_us - self.state_spec.plan.retention_us(topic))
 
-    def _with_own_losses(self, step: Step) -> dict[str, Gaps]:
+    def _with_own_losses(self, micro_batch: MicroBatch) -> dict[str, Gaps]:
         """The journal may have been trimmed between the activation and this state's reading of it."""
-        gaps = dict(step.gaps)
+        gaps = dict(micro_batch.gaps)
         for topic, until_us in self.trimmed_until_us.items():
-            if until_us > step.served.activation.trimmed_until_us.get(topic, -NEVER):
+            if until_us > micro_batch.served.activation.trimmed_until_us.get(topic, -NEVER):
                 gaps[topic] = replace(gaps.get(topic, Gaps()), trimmed_until_us=until_us)
         return gaps
 
@@ -137,5 +141,5 @@ def _only(events: Events, kept: Flags) -> Events:
     if kept.all():
         return events
     return Events(
-        events.table.filter(kept), events.order[kept], None if events.triggers is None else events.triggers[kept]
+        events.table.filter(kept), events.seq[kept], None if events.triggers is None else events.triggers[kept]
     )

@@ -12,7 +12,7 @@ from f3.processor.journal.reading import JournalReader
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.kafka.reading import MissingOffset
 from f3.processor.settings import Settings
-from f3.processor.task.state import Recipe, Shortfall, State
+from f3.processor.task.state import MissingState, State, StateSpec
 from f3.processor.threads import Background
 
 NEARLY_THERE_RECORDS = 4
@@ -24,29 +24,36 @@ class Warmer(Background):
     """Follows the journal up to `limit()`, the offset that the serving state has reached, and never beyond."""
 
     def __init__(
-        self, settings: Settings, recipe: Recipe, shortfall: Shortfall, owned: Flags, limit: Callable[[], int]
+        self,
+        settings: Settings,
+        state_spec: StateSpec,
+        missing_state: MissingState,
+        owned: Flags,
+        limit: Callable[[], int],
     ) -> None:
         super().__init__()
-        self.recipe, self.shortfall, self.owned = recipe, shortfall, owned
+        self.state_spec, self.missing_state, self.owned = state_spec, missing_state, owned
         self._settings, self._limit = settings, limit
         self.state: State | None = None
         self.first_offset = 0
         self.offset = -1  # The state has everything below this. It is left alone while this equals the limit.
         self.is_warm = False
-        log.info("warming %d stores of %s", len(shortfall.stores), ", ".join(sorted(shortfall.topics)))
+        log.info("warming %d stores of %s", len(missing_state.stores), ", ".join(sorted(missing_state.topics)))
         self.start()
 
-    def supplies(self, recipe: Recipe, shortfall: Shortfall, owned: Flags) -> bool:
-        if not (shortfall.stores <= self.shortfall.stores and shortfall.topics <= self.shortfall.topics):
+    def supplies(self, state_spec: StateSpec, missing_state: MissingState, owned: Flags) -> bool:
+        if not (
+            missing_state.stores <= self.missing_state.stores and missing_state.topics <= self.missing_state.topics
+        ):
             return False
-        own = self.recipe.shortfall(recipe, shortfall.topics)
+        own = self.state_spec.missing_state(state_spec, missing_state.topics)
         same_keys = np.array_equal(owned, self.owned) or not any(
-            self.recipe.plan.stores[k].sharded for k in shortfall.stores
+            self.state_spec.plan.stores[k].sharded for k in missing_state.stores
         )
         return (
             same_keys
-            and own.stores.isdisjoint(shortfall.stores)
-            and shortfall.topics.isdisjoint(self.recipe.renewed_in(recipe))
+            and own.stores.isdisjoint(missing_state.stores)
+            and missing_state.topics.isdisjoint(self.state_spec.renewed_in(state_spec))
         )
 
     def _run(self) -> None:
@@ -65,9 +72,9 @@ class Warmer(Background):
     def _replay(self) -> None:
         self.offset, self.is_warm = -1, False
         base = read_base(self._settings)
-        self.state = state = State(self.recipe, base.trimmed_until_us, self.shortfall)
+        self.state = state = State(self.state_spec, base.trimmed_until_us, self.missing_state)
         self.first_offset = base.sequencer.offset
-        state.absorb(base.step(), self.owned)
+        state.absorb(base.micro_batch(), self.owned)
         with JournalReader(self._settings, base.sequencer) as reader:
             while True:
                 self.offset, limit = base.sequencer.offset, self._limit()
@@ -77,8 +84,8 @@ class Warmer(Background):
                 if self.offset >= limit:
                     self._stopping.wait(0.002)
                     continue
-                for step in reader.steps(0.05, limit):
-                    state.absorb(step, self.owned)
+                for micro_batch in reader.micro_batches(0.05, limit):
+                    state.absorb(micro_batch, self.owned)
                 self.is_warm |= base.sequencer.offset >= limit
 
 
@@ -91,8 +98,8 @@ class Warming:
         self.warmer: Warmer | None = None
         self._claimed: Warmer | None = None
 
-    def start(self, recipe: Recipe, shortfall: Shortfall, owned: Flags) -> None:
-        self._replace(Warmer(self._settings, recipe, shortfall, owned, self._limit))
+    def start(self, state_spec: StateSpec, missing_state: MissingState, owned: Flags) -> None:
+        self._replace(Warmer(self._settings, state_spec, missing_state, owned, self._limit))
 
     def finished(self) -> Warmer | None:
         """The planner's warmer, if it has caught up. Raises what that raised."""
@@ -109,14 +116,14 @@ class Warming:
                 self.warmer.stop()
             self.warmer = warmer
 
-    def claim(self, recipe: Recipe, shortfall: Shortfall, owned: Flags) -> Warmer:
+    def claim(self, state_spec: StateSpec, missing_state: MissingState, owned: Flags) -> Warmer:
         """A warmer for this, which is the planner's if that will do. Raises what it raised."""
-        if not (self._claimed and self._claimed.supplies(recipe, shortfall, owned)):
+        if not (self._claimed and self._claimed.supplies(state_spec, missing_state, owned)):
             self.drop_claimed()
             with self._lock:
-                if self.warmer and self.warmer.supplies(recipe, shortfall, owned):
+                if self.warmer and self.warmer.supplies(state_spec, missing_state, owned):
                     self._claimed, self.warmer = self.warmer, None
-            self._claimed = self._claimed or Warmer(self._settings, recipe, shortfall, owned, self._limit)
+            self._claimed = self._claimed or Warmer(self._settings, state_spec, missing_state, owned, self._limit)
         self._claimed.check()
         return self._claimed
 

@@ -39,6 +39,6 @@ def run_worker(settings: Settings, state_dir: Path, metrics_host: str, metrics_p
             raise
         server = serve_metrics(metrics_host, 0, worker.is_live, worker.is_ready)
     log.info(
-        "worker %s has its metrics at http://%s:%d/metrics", folder.tenant.worker_id, metrics_host, server.server_port
+        "worker %s has its metrics at http://%s:%d/metrics", folder.identity.worker_id, metrics_host, server.server_port
     )
     worker.run()

@@ -20,7 +20,7 @@ def new_id() -> str:
 Id = Annotated[str, Field(pattern="^[0-9a-f]{12}$", default_factory=new_id)]
 
 
-class Footprint(Record):
+class AbortedTransaction(Record):
     """Where and when one transaction wrote. A record does not show its producer, so its timestamp has to do."""
 
     topics: frozenset[str]
@@ -28,12 +28,14 @@ class Footprint(Record):
     ended_ms: int
 
 
-class Tenant(Record):
+class WorkerIdentity(Record):
     format_version: Literal[1] = 1
     worker_id: Id
     producer_id: Id  # A restart ends its predecessor's open transaction at once, by starting a producer with this.
     is_in_doubt: bool = False  # That producer may have had a transaction whose outcome nobody heard.
-    aborted: Footprint | None = None  # That producer's last transaction, until nothing of it is open for certain.
+    aborted: AbortedTransaction | None = (
+        None  # That producer's last transaction, until nothing of it is open for certain.
+    )
 
 
 class StateFolder:
@@ -54,18 +56,18 @@ class StateFolder:
             raise F3Error(f"cannot keep state in {root}: {error.strerror}; choose another --state-dir") from None
         self._lock.seek(0)
         try:
-            self.tenant = Tenant.model_validate_json(self._lock.read(1 << 20))
+            self.identity = WorkerIdentity.model_validate_json(self._lock.read(1 << 20))
         except ValidationError:
-            self.tenant = Tenant.model_validate({})
+            self.identity = WorkerIdentity.model_validate({})
         for unfinished in self.path.glob("*.partial"):
             unfinished.unlink()
 
     def note(self, **changes: object) -> None:
-        """Changes these fields of the tenant. If that is not stored whole, the next worker here is a new one."""
-        self.tenant = self.tenant.model_copy(update=changes)
+        """Changes these fields of the identity. If that is not stored whole, the next worker here is a new one."""
+        self.identity = self.identity.model_copy(update=changes)
         with suppress(OSError):  # A full disk stops no vectors, and snapshots report it.
             self._lock.truncate(0)
-            self._lock.write(self.tenant.model_dump_json().encode())
+            self._lock.write(self.identity.model_dump_json().encode())
 
     def close(self) -> None:
         self._lock.close()

@@ -45,11 +45,11 @@ def good_records(features):
     return [*map(record_of, SPECS), *map(released, [*features, model, *everything])]
 
 
-def served(lineup):
-    """Does all that a worker or a command does with a lineup."""
-    estimate(lineup)
-    assert Sharing(lineup).spelling
-    return feed(Engine(build_plan(lineup)), EVENTS, 0, len(EVENTS))
+def served(feature_set):
+    """Does all that a worker or a command does with a feature set."""
+    estimate(feature_set)
+    assert Sharing(feature_set).spelling
+    return feed(Engine(build_plan(feature_set)), EVENTS, 0, len(EVENTS))
 
 
 def with_node(content, op, inputs, params):
@@ -103,8 +103,8 @@ def test_bad_records_are_set_aside_with_their_reasons_while_the_last_good_versio
         key, value = released(feature, name=draw.choice([feature.name, f"new{number}"]), version=number + 2)
         records.insert(draw.randint(len(SPECS), len(records)), (key, spoil(kind, orjson.loads(value))))
         reasons[key.decode()] = kind
-    lineup, set_aside = catalogue_of(records).resolve()
-    assert lineup == expected
+    feature_set, set_aside = catalogue_of(records).resolve()
+    assert feature_set == expected
     assert set_aside.keys() == reasons.keys()
     assert all(kind in set_aside[key] for key, kind in reasons.items()), set_aside
 
@@ -122,8 +122,8 @@ def test_a_good_record_overwritten_with_a_bad_one_goes_on_serving():
 def test_a_model_that_is_set_aside_registers_nothing():
     wrong, right = (f3.Source("new", time="ts", fields={"k": kind}) for kind in (int, str))
     models = [f3.Model("bad", ["missing@1"], on=wrong, key="k"), f3.Model("good", on=right, key="k")]
-    lineup, set_aside = catalogue_of(map(released, models)).resolve()
-    assert (list(lineup.models), list(set_aside)) == (["good"], ["model/bad@1"])
+    feature_set, set_aside = catalogue_of(map(released, models)).resolve()
+    assert (list(feature_set.models), list(set_aside)) == (["good"], ["model/bad@1"])
 
 
 def test_a_model_cannot_take_the_place_of_a_features_version():
@@ -182,9 +182,9 @@ def test_no_mutated_record_raises_or_changes_a_models_values(seed):
     for number in range(400):
         key, value = released(draw.choice(draw.choice([FEATURES, FEATURES[:35], models])), name=f"mutant{number}")
         records.append((key, mutate(draw, orjson.loads(value))))
-    lineup, set_aside = catalogue_of(records).resolve()
+    feature_set, set_aside = catalogue_of(records).resolve()
     assert 100 < len(set_aside) < 400
-    assert same_bits(served(lineup)["ranker"], expected)
+    assert same_bits(served(feature_set)["ranker"], expected)
 
 
 def random_params(draw, op):
@@ -250,9 +250,9 @@ def test_every_graph_that_passes_the_checks_can_be_planned_and_run(seed):
             ops[node.op] += 1
         except InvalidArtifact:
             continue
-    lineup, set_aside = catalogue_of(records).resolve()
+    feature_set, set_aside = catalogue_of(records).resolve()
     assert not set_aside and len(ops) > 35
-    assert same_bits(served(lineup)["ranker"], expected)
+    assert same_bits(served(feature_set)["ranker"], expected)
 
 
 STEPS = {
@@ -279,6 +279,6 @@ def test_the_deepest_and_most_shared_graphs_can_be_planned_and_run(step, use):
     while isinstance(f3.Feature("deeper", finish(deepen(value))).outcome, FeatureArtifact):
         value = deepen(value)
     assert value.nodes[0].depth > MAX_DEPTH - 20
-    lineup, set_aside = catalogue_of(good_records([f3.Feature("deep", finish(value))])).resolve()
+    feature_set, set_aside = catalogue_of(good_records([f3.Feature("deep", finish(value))])).resolve()
     assert not set_aside
-    assert served(lineup)["ranker"]
+    assert served(feature_set)["ranker"]

@@ -83,14 +83,14 @@ def shape_of_plan(records):
     model = f3.Model("all", on=f3.Source("orders", time="ts", fields={"user": str, "shop": int})).compile()
     for key, value in [*records, [part.decode() for part in record_of(model.revised(version=1))]]:
         catalogue.apply(key.encode(), value.encode())
-    lineup, set_aside = catalogue.resolve()
+    feature_set, set_aside = catalogue.resolve()
     assert not set_aside
-    plan = build_plan(lineup)
+    plan = build_plan(feature_set)
     [one] = plan.passes
     return {
         "layouts": plan.layouts,
         "stores": [(key.id, [term.id for term in store.columns]) for key, store in plan.stores.items()],
-        "intake": [term.id for term in plan.intakes["orders"].row_of],
+        "intake": [term.id for term in plan.inputs_by_topic["orders"].row_of],
         "columns": [term.id for term in one.outputs[0].columns],
         "slots": [term.id for term in one.stages[0].frame.row_of],
     }

@@ -7,7 +7,7 @@ import pytest
 
 import f3
 from f3.artifacts.dsl.loading import load
-from f3.artifacts.dsl.local import local_lineup
+from f3.artifacts.dsl.local import local_feature_set
 
 PRELUDE = """\
 import itertools, math, numpy as np, f3
@@ -161,8 +161,8 @@ CASES = {f"f3.Feature('bad', {value})": hint for value, hint in VALUES.items()} 
 def checked(folder, **files):
     for name, source in files.items():
         (folder / f"{name}.py").write_bytes(source if isinstance(source, bytes) else source.encode())
-    lineup, problems = local_lineup(load([folder]))
-    return [*lineup.live, *lineup.models], problems
+    feature_set, problems = local_feature_set(load([folder]))
+    return [*feature_set.live, *feature_set.models], problems
 
 
 @pytest.mark.parametrize("code", CASES)

@@ -16,13 +16,19 @@ from f3.processor.journal.records import read_record
 from f3.processor.releases.records import Request, Verdict, parse
 from f3.processor.reports import WorkerReport
 from f3.processor.worker.commit.shards import Positions
-from f3.processor.worker.state_folder import Tenant
+from f3.processor.worker.state_folder import WorkerIdentity
 from tests.formats.write import MINUTE_US, START_US, samples
 from tests.support.journals import ALL_SHARDS, Player
 
 FOLDER = Path(__file__).parent / "v1"
 JOURNAL = list(enumerate(path.read_bytes() for path in sorted(FOLDER.glob("journal-*"))))
-RECORDS = {"request": Request, "verdict": Verdict, "positions": Positions, "report": WorkerReport, "worker": Tenant}
+RECORDS = {
+    "request": Request,
+    "verdict": Verdict,
+    "positions": Positions,
+    "report": WorkerReport,
+    "worker": WorkerIdentity,
+}
 
 
 def stored(name):
@@ -43,9 +49,9 @@ def test_the_catalogue_opens():
     catalogue = Catalogue()
     for key, name in {"source/orders": "registration", "feature/spend@1": "feature", "model/ranker@1": "model"}.items():
         catalogue.apply(key.encode(), stored(f"{name}.json"))
-    lineup, set_aside = catalogue.resolve()
+    feature_set, set_aside = catalogue.resolve()
     assert not set_aside
-    assert lineup.layout(lineup.models["ranker"]) == parse_layout(stored("layout-binary.json"))
+    assert feature_set.layout(feature_set.models["ranker"]) == parse_layout(stored("layout-binary.json"))
 
 
 def test_the_journal_gives_the_same_vectors_late_event_and_dead_letter():
@@ -63,7 +69,7 @@ def test_a_worker_goes_on_from_the_snapshot():
 def test_a_worker_goes_on_from_the_base():
     base = Base.from_bytes(stored("base.bin"))
     player = Player(base.sequencer)
-    player.state.absorb(base.step(), ALL_SHARDS.owned)
+    player.state.absorb(base.micro_batch(), ALL_SHARDS.owned)
     assert spends(player.read(JOURNAL[-1:])) == {"e41": [30], "e42": [62]}  # Without the loaded event.
     assert base.trimmed_until_us == {"orders": START_US - 60 * MINUTE_US}
 

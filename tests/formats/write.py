@@ -13,13 +13,13 @@ from f3.artifacts.catalogue.catalogue import record_of
 from f3.processor.catalogue.layouts import layout_record
 from f3.processor.codecs.vectors.codec import encode
 from f3.processor.journal.base import Base
-from f3.processor.journal.blocks import write_parcels
+from f3.processor.journal.blocks import write_blocks
 from f3.processor.journal.records import read_record
 from f3.processor.releases.records import Request, Verdict
 from f3.processor.reports import SourceCoverage, WorkerReport
 from f3.processor.worker.commit.shards import Positions
-from f3.processor.worker.state_folder import Footprint, Tenant
-from tests.support.engines import lineup_of, table_of
+from f3.processor.worker.state_folder import AbortedTransaction, WorkerIdentity
+from tests.support.engines import feature_set_of, table_of
 from tests.support.journals import Journal, Player
 from tests.support.reference import Event
 
@@ -34,11 +34,11 @@ def sample_journal():
     """The snapshot and the base are taken before its last record, while the event of minute 41 is held."""
     orders = f3.Source("orders", time="ts", id="id", grace="10m", fields={"user": str, "price": float})
     spend = f3.Feature("spend", orders.by("user").window("1h").sum(orders.price), owner="growth")
-    lineup = lineup_of(f3.Model("ranker", [spend], on=orders, key="user"))
+    feature_set = feature_set_of(f3.Model("ranker", [spend], on=orders, key="user"))
     first = [order(30, 2.0), order(40, 4.0), None, order(5, 8.0), order(41, 16.0)]
-    journal = Journal(lineup, {"orders": [first, [order(40, 4.0), order(41, 16.0), order(42, 32.0)]]})
-    load = journal.load(lineup.sources["orders"], [order(0, 1.0)], START_US + MINUTE_US)
-    journal.activate(lineup, loads=(load,))
+    journal = Journal(feature_set, {"orders": [first, [order(40, 4.0), order(41, 16.0), order(42, 32.0)]]})
+    load = journal.load(feature_set.sources["orders"], [order(0, 1.0)], START_US + MINUTE_US)
+    journal.activate(feature_set, loads=(load,))
     journal.identify("orders", "Zp0VkAMxTyuBrtgZK6Skig")
     journal.ingest("orders", (0, 0, 5, False), (1, 0, 2, False))
     journal.ingest("orders", (0, 5, 5, True), (1, 2, 3, True))
@@ -47,17 +47,20 @@ def sample_journal():
 
 def samples():
     journal = sample_journal()
-    lineup, player = journal.served.lineup, Player().read(enumerate(journal.records[:-1]))
-    spec, feature, model = lineup.sources["orders"], lineup.features["spend@1"], lineup.models["ranker"]
+    feature_set, player = journal.served.feature_set, Player().read(enumerate(journal.records[:-1]))
+    spec, feature, model = feature_set.sources["orders"], feature_set.features["spend@1"], feature_set.models["ranker"]
     yield "feature.json", record_of(feature)[1]
     yield "model.json", record_of(model)[1]
     yield "registration.json", record_of(spec)[1]
     for offset, record in enumerate(journal.records):
         yield f"journal-{offset}-{read_record(record)[0].kind}.bin", record
-    yield "snapshot.bin", b"".join(write_parcels(player.parcels()))
-    yield "base.bin", Base(player.sequencer, player.steps[-2].batch, {"orders": START_US - 60 * MINUTE_US}).to_bytes()
+    yield "snapshot.bin", b"".join(write_blocks(player.blocks()))
+    yield (
+        "base.bin",
+        Base(player.sequencer, player.micro_batches[-2].by_topic, {"orders": START_US - 60 * MINUTE_US}).to_bytes(),
+    )
     for form, suffix in (("binary", "bin"), ("json", "json")):
-        layout = lineup.layout(model.revised(format=form))
+        layout = feature_set.layout(model.revised(format=form))
         yield f"layout-{form}.json", layout_record(layout)[1]
         yield (
             f"vector.{suffix}",
@@ -71,9 +74,11 @@ def samples():
     records = {
         "request": Request(artifact=feature.revised(version=0), declarations=("0" * 24,), by="ann@laptop"),
         "verdict": Verdict(name="spend", outcome="released", version=1, at_ms=START_US // 1000),
-        "positions": Positions(deployment="test", orders={0: 7, 1: 7}),
-        "worker": Tenant(
-            worker_id="a1" * 6, producer_id="b2" * 6, aborted=Footprint(topics={"f3.late"}, began_ms=1, ended_ms=2)
+        "positions": Positions(deployment="test", seqs={0: 7, 1: 7}),
+        "worker": WorkerIdentity(
+            worker_id="a1" * 6,
+            producer_id="b2" * 6,
+            aborted=AbortedTransaction(topics={"f3.late"}, began_ms=1, ended_ms=2),
         ),
         "report": WorkerReport(worker="a1", at_ms=START_US // 1000, lag_events=0, sources=coverage, **said),
     }

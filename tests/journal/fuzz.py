@@ -24,9 +24,9 @@ from f3.artifacts.errors import F3Error
 from f3.planner.compile.plan import build_plan
 from f3.processor.journal import records
 from f3.processor.journal.base import UNREADABLE, Base
-from f3.processor.journal.blocks import read_parcels, write_parcels
-from f3.processor.task.state import Recipe
-from tests.support.engines import lineup_of
+from f3.processor.journal.blocks import read_blocks, write_blocks
+from f3.processor.task.state import StateSpec
+from tests.support.engines import feature_set_of
 from tests.support.journals import ALL_SHARDS, Journal, Player, partitioned
 from tests.support.random_features import aggregates, expressions, named, random_events, sources
 
@@ -36,14 +36,14 @@ ODD_JSON = [*EXTREMES, None, True, 1.5, "", "orders", "people", [], {}, [[]], {"
 _plans = {}
 
 
-def recipe_of(served):
+def state_spec_of(served):
     if served.id not in _plans:
-        _plans[served.id] = build_plan(served.lineup, served.activation.shard_key)
-    return Recipe(_plans[served.id], served.activation.loads)
+        _plans[served.id] = build_plan(served.feature_set, served.activation.shard_key)
+    return StateSpec(_plans[served.id], served.activation.loads)
 
 
 class QuickPlayer(Player):
-    _recipe = staticmethod(recipe_of)
+    _state_spec = staticmethod(state_spec_of)
 
 
 @cache
@@ -52,24 +52,28 @@ def sound():
     orders, visits, people = sources()
     features = named(expressions(orders, visits, people)) + named(aggregates(orders.by("user").window("1h"), orders))
     features += named(aggregates(orders.by().window("2h", hop="10m"), orders), "hopping_")
-    draw, events, lineup = random.Random(0), random_events(0, 1700), lineup_of(f3.Model("m", features, on=orders))
+    draw, events, feature_set = (
+        random.Random(0),
+        random_events(0, 1700),
+        feature_set_of(f3.Model("m", features, on=orders)),
+    )
     for event in events[1500::9]:
         event.time -= 3_600_000_000
     partitions = partitioned(events[50:], {"orders": 3, "visits": 1, "people": 1}, lambda event: event.time)
     partitions["orders"][1][-20:-20] = [None]
-    journal = Journal(lineup, partitions)
+    journal = Journal(feature_set, partitions)
     for (topic, p), _ in journal.written.items():
         journal.written[topic, p] = end = len(partitions[topic][p]) * (85 + 2 * p) // 100
         journal.ingest(topic, (p, 0, end, False))
     middle = len(journal.records)
     player = QuickPlayer().read(enumerate(journal.records))
     assert player.sequencer.merge.held
-    load = journal.load(lineup.sources["orders"], [e for e in events[:50] if e.topic == "orders"], events[50].time)
+    load = journal.load(feature_set.sources["orders"], [e for e in events[:50] if e.topic == "orders"], events[50].time)
     journal.ingest_at_random(draw, live=True, zombies=True, most=60, records=4)
-    journal.activate(lineup, loads=(load,))
+    journal.activate(feature_set, loads=(load,))
     journal.ingest_at_random(draw, live=True, most=60)
-    base = Base(player.sequencer, player.steps[0].batch, {"orders": events[0].time})
-    return journal.records, middle, b"".join(write_parcels(player.parcels())), base.to_bytes()
+    base = Base(player.sequencer, player.micro_batches[0].by_topic, {"orders": events[0].time})
+    return journal.records, middle, b"".join(write_blocks(player.blocks())), base.to_bytes()
 
 
 def damage_bytes(content, draw):
@@ -129,17 +133,17 @@ def damage_record(record, draw):
     return records.PREFIX.pack(records.MAGIC, records.FORMAT_VERSION, len(text)) + text + bytes(body)
 
 
-def damage_parcels(content, draw):
+def damage_blocks(content, draw):
     if draw.random() < 0.05:
         return damage_bytes(content, draw)
-    parcels = list(read_parcels(BytesIO(content), len(content)))
-    at, how = draw.choice([0, draw.randrange(len(parcels)), draw.randrange(len(parcels))]), draw.random()
-    label, body = parcels[at]
+    blocks = list(read_blocks(BytesIO(content), len(content)))
+    at, how = draw.choice([0, draw.randrange(len(blocks)), draw.randrange(len(blocks))]), draw.random()
+    label, body = blocks[at]
     if how < 0.1:
-        parcels[at : at + 1] = draw.choice([[], [parcels[at]] * 2])
+        blocks[at : at + 1] = draw.choice([[], [blocks[at]] * 2])
     else:
-        parcels[at] = (damage_json(label, draw), body) if how < 0.4 or not at else (label, damage_bytes(body, draw))
-    return b"".join(write_parcels(parcels))
+        blocks[at] = (damage_json(label, draw), body) if how < 0.4 or not at else (label, damage_bytes(body, draw))
+    return b"".join(write_blocks(blocks))
 
 
 def one_round(seed, path):
@@ -151,11 +155,11 @@ def one_round(seed, path):
         rest[at] = rest[at][0], damage_record(rest[at][1], draw)
     try:
         if kind == "base":
-            opened = Base.from_bytes(damage_parcels(base, draw))
+            opened = Base.from_bytes(damage_blocks(base, draw))
             player = QuickPlayer(opened.sequencer)
-            player.state.absorb(opened.step(), ALL_SHARDS.owned)
+            player.state.absorb(opened.micro_batch(), ALL_SHARDS.owned)
         else:
-            path.write_bytes(damage_parcels(snapshot, draw) if kind == "snapshot" else snapshot)
+            path.write_bytes(damage_blocks(snapshot, draw) if kind == "snapshot" else snapshot)
             player = QuickPlayer.from_snapshot(path)
     except UNREADABLE as error:
         if kind == "record" or str(error) == "index is out of bounds":  # That is numba's.

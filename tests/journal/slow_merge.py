@@ -51,7 +51,7 @@ def merged(records, specs, counts):
         for spec in specs
         for p in range(counts[spec.topic])
     }
-    frontier, sequence = -inf, []
+    watermark, sequence = -inf, []
     for header, body in map(read_record, records):
         if header.kind != "ingested":
             continue
@@ -61,13 +61,13 @@ def merged(records, specs, counts):
             if part.start <= own.next_offset <= part.end:
                 for row in rows:
                     if row[PARTITION] == part.partition and row[OFFSET] >= own.next_offset:
-                        settle = REPLAY_SETTLE_US if max(row[TIME], frontier) < header.live_from_us else 0
+                        settle = REPLAY_SETTLE_US if max(row[TIME], watermark) < header.live_from_us else 0
                         own.add(row[OFFSET], row[TIME], header.clock_us + max(own.wait, settle))
                 own.next_offset, own.at_end = part.end, part.at_end
                 own.quiet_until = header.clock_us if part.at_end else own.quiet_until
         for own, row in _released(list(partitions.values())):
-            frontier = max(frontier, min(row.place, own.progress))
-            sequence.append((*own.name, row.offset, row.time < max(frontier, row.floor) - own.grace))
+            watermark = max(watermark, min(row.place, own.progress))
+            sequence.append((*own.name, row.offset, row.time < max(watermark, row.floor) - own.grace))
     return sequence
 
 

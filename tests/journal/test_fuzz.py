@@ -24,6 +24,6 @@ def test_no_damage_to_a_record_a_snapshot_or_the_base_crashes_a_worker_or_reache
 
 def test_a_base_whose_orders_would_index_buckets_is_refused():
     base = Base.from_bytes(sound()[-1])
-    base.survivors["orders"].order[5] = -7
+    base.survivors["orders"].seq[5] = -7
     with pytest.raises(Corrupt, match="out of order"):
         Base.from_bytes(base.to_bytes())

@@ -9,21 +9,21 @@ from f3.processor.journal.records import OFFSET, PARTITION, Activation, write_re
 from f3.processor.journal.sequencer import Sequencer
 from f3.processor.journal.served import pack_artifacts
 from tests.journal.slow_merge import merged
-from tests.support.engines import lineup_of
+from tests.support.engines import feature_set_of
 from tests.support.journals import SECOND, Journal, in_reads, restored
 from tests.support.reference import Event
 
 START = 1_700_000_000 * SECOND
 
 
-def lineup_with(waits):
+def feature_set_with(waits):
     streams = [
         f3.Source(topic, time="ts", grace="20s", wait=wait, fields={"user": str}) for topic, wait in waits.items()
     ]
     features = [
         f3.Feature(topic, one.by("user").window("1m").count()) for topic, one in zip(waits, streams, strict=True)
     ]
-    return lineup_of(f3.Model("m", features, on=streams[0]))
+    return feature_set_of(f3.Model("m", features, on=streams[0]))
 
 
 def disorderly_journal(seed):
@@ -39,20 +39,23 @@ def disorderly_journal(seed):
             yield None if draw.random() < 0.03 else Event(topic, now + error, {"user": "u"})
 
     partitions = {topic: [list(partition(topic)) for _ in range(draw.randint(1, 4))] for topic in waits}
-    journal = Journal(lineup_with(waits), partitions, live_from_us=START + draw.randrange(200) * SECOND)
+    journal = Journal(feature_set_with(waits), partitions, live_from_us=START + draw.randrange(200) * SECOND)
     journal.ingest_at_random(draw, live=draw.random() < 0.7, zombies=True, most=draw.choice([3, 30]))
     return journal
 
 
-def rows_of(steps):
+def rows_of(micro_batches):
     """(order, topic, partition, offset, fate), by order."""
     rows = []
-    for step in steps:
-        for topic, events, is_dead in [*((*e, False) for e in step.batch.items()), *((*e, True) for e in step.dead)]:
-            triggers = np.ones(len(events.order), bool) if events.triggers is None else events.triggers
+    for micro_batch in micro_batches:
+        for topic, events, is_dead in [
+            *((*e, False) for e in micro_batch.by_topic.items()),
+            *((*e, True) for e in micro_batch.dead),
+        ]:
+            triggers = np.ones(len(events.seq), bool) if events.triggers is None else events.triggers
             fates = ["dead" if is_dead else "vector" if trigger else "late" for trigger in triggers]
             origins = (events.table[name].to_pylist() for name in (PARTITION, OFFSET))
-            rows += zip(events.order.tolist(), [topic] * len(fates), *origins, fates, strict=True)
+            rows += zip(events.seq.tolist(), [topic] * len(fates), *origins, fates, strict=True)
     return sorted(rows)
 
 
@@ -78,11 +81,11 @@ def test_the_sequence_equals_a_slow_merge_and_has_every_message_once(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_no_cutting_into_reads_and_no_checkpoint_changes_the_sequence(seed):
     draw, journal = random.Random(seed), disorderly_journal(seed)
-    sequencer, steps = Sequencer(), []
+    sequencer, micro_batches = Sequencer(), []
     for records in in_reads(journal.records, draw) if seed % 4 else ([record] for record in enumerate(journal.records)):
-        steps += sequencer.read(records)
+        micro_batches += sequencer.read(records)
         sequencer = restored(sequencer)
-    assert rows_of(steps) == sequence_of(journal.records)
+    assert rows_of(micro_batches) == sequence_of(journal.records)
     assert not sequencer.merge.held
 
 
@@ -95,7 +98,7 @@ def test_a_zombies_old_records_add_no_message_a_second_time(seed):
 
 def two_partitions(*times):
     partitions = {"a": [[Event("a", START + time * SECOND, {"user": "u"}) for time in own] for own in times]}
-    return Journal(lineup_with({"a": "0s"}), partitions)
+    return Journal(feature_set_with({"a": "0s"}), partitions)
 
 
 def test_a_partition_holds_the_merge_until_it_is_heard_from_after_the_event():
@@ -110,7 +113,7 @@ def test_a_partition_holds_the_merge_until_it_is_heard_from_after_the_event():
 
 def test_an_old_event_among_live_ones_holds_nobody_up():
     events = [Event("a", START + second * SECOND, {"user": "u"}) for second in (1, 2, 3, -900, 4)]
-    journal = Journal(lineup_with({"a": "0s"}), {"a": [events, []]}, live_from_us=START)
+    journal = Journal(feature_set_with({"a": "0s"}), {"a": [events, []]}, live_from_us=START)
     for start, end in [(0, 3), (3, 5)]:
         journal.ingest("a", (0, start, end, True), (1, 0, 0, True))
         assert len(sequence_of(journal.records)) == end
@@ -127,7 +130,7 @@ def test_of_two_racing_activations_the_first_stands():
     first = journal.served
     for shard_key in ("first", "second"):
         journal.served = first
-        journal.activate(first.lineup, shard_key=shard_key)
+        journal.activate(first.feature_set, shard_key=shard_key)
     sequencer = Sequencer()
     assert not list(sequencer.read(enumerate(journal.records)))
     assert (sequencer.served.offset, sequencer.served.activation.shard_key) == (1, "first")
@@ -146,11 +149,11 @@ def test_a_replaced_topic_starts_again_once_and_the_old_ones_records_are_void():
     journal.ingest("a", (0, 0, 2, True))
     journal.identify("a", "old")
     journal.ingest("a", (0, 0, 3, True))
-    sequencer, steps = Sequencer(), []
+    sequencer, micro_batches = Sequencer(), []
     for record in enumerate(journal.records):
-        steps += sequencer.read([record])
+        micro_batches += sequencer.read([record])
         sequencer = restored(sequencer)
-    assert [offset for *_, offset, _ in rows_of(steps)] == [0, 1, 0, 1]
+    assert [offset for *_, offset, _ in rows_of(micro_batches)] == [0, 1, 0, 1]
 
 
 def test_garbage_is_skipped_and_a_newer_format_is_refused():

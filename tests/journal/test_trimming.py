@@ -10,14 +10,14 @@ from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write
-from tests.support.engines import lineup_of
+from tests.support.engines import feature_set_of
 from tests.support.journals import ALL_SHARDS, SECOND, Journal, Player
 from tests.support.reference import Event
 
 START, DAY = 1_700_000_000 * SECOND, 86_400 * SECOND
 VISITS = f3.Source("visits", time="ts", id="id", fields={"user": str})
 PEOPLE = f3.Table("people", key="user", time="ts", fields={"age": int})
-LINEUP = lineup_of(f3.Model("m", [f3.Feature("age", PEOPLE.at(VISITS.user).age)], on=VISITS))
+FEATURE_SET = feature_set_of(f3.Model("m", [f3.Feature("age", PEOPLE.at(VISITS.user).age)], on=VISITS))
 
 
 def row(day, age=None, user="ann"):
@@ -26,7 +26,9 @@ def row(day, age=None, user="ann"):
 
 def journal_of(*rows):
     """With one visit by Ann, on day 100, that is yet to be ingested."""
-    return Journal(LINEUP, {"people": [list(rows)], "visits": [[Event("visits", START + 100 * DAY, {"user": "ann"})]]})
+    return Journal(
+        FEATURE_SET, {"people": [list(rows)], "visits": [[Event("visits", START + 100 * DAY, {"user": "ann"})]]}
+    )
 
 
 def ingest_rows(journal, start, end):
@@ -56,7 +58,7 @@ def ages_with_and_without_trimming(journal, base):
     journal.ingest("visits", (0, 0, 1, True))
     journal.fall_quiet()
     records, from_base = list(enumerate(journal.records)), Player(base.sequencer)
-    from_base.state.absorb(base.step(), ALL_SHARDS.owned)
+    from_base.state.absorb(base.micro_batch(), ALL_SHARDS.owned)
     players = from_base.read(records[base.sequencer.offset :]), Player().read(records)
     return [values[0] for player in players for _, values in player.vectors]
 
@@ -81,7 +83,7 @@ def test_a_tombstone_outlives_trimming_since_an_older_row_may_yet_come(trimmed):
 def test_a_row_that_a_load_replaced_does_not_outlive_trimming_in_place_of_the_one_before(trimmed):
     journal = journal_of(row(1, 30), row(5, 31), row(20, 7, "bob"))
     ingest_rows(journal, 0, 2)
-    load = journal.load(LINEUP.sources["people"], [row(3, 6, "bob")], START + 10 * DAY)
-    journal.activate(LINEUP, loads=(load,))
+    load = journal.load(FEATURE_SET.sources["people"], [row(3, 6, "bob")], START + 10 * DAY)
+    journal.activate(FEATURE_SET, loads=(load,))
     ingest_rows(journal, 2, 3)
     assert ages_with_and_without_trimming(journal, trimmed(journal, loads=[load])) == [30, 30]

@@ -15,7 +15,7 @@ from f3.artifacts.dsl.loading import load
 from f3.artifacts.errors import F3Error
 from f3.cli.progress import progress_bars
 from f3.processor.offline import history, sorting
-from f3.processor.offline.backfill import Watcher, backfill
+from f3.processor.offline.backfill import Listener, backfill
 from f3.processor.offline.job import local_job
 from f3.processor.offline.writers import output
 
@@ -43,8 +43,8 @@ def files(tmp_path, monkeypatch):
 def run(tmp_path):
     def write(model, events, name="out.parquet", labels=None, renames=None, definitions="features.py"):
         job = local_job(load([tmp_path / definitions]), model)
-        files = job.files_by_topic(events, job.remembered_topics() if labels else job.lineup.sources)
-        watcher = Watcher(lambda *_: lambda _: None, pytest.fail)
+        files = job.files_by_topic(events, job.remembered_topics() if labels else job.feature_set.sources)
+        watcher = Listener(lambda *_: lambda _: None, pytest.fail)
         backfill(job, files, tmp_path / name, watcher, labels and tmp_path / labels, renames or {})
         return pq.read_table(tmp_path / name) if name.endswith(".parquet") else (tmp_path / name).read_text()
 

@@ -11,7 +11,7 @@ import pytest
 import f3
 from benchmarks import ads as workload
 from f3.artifacts.dsl.loading import compile_all
-from f3.artifacts.dsl.local import local_lineup
+from f3.artifacts.dsl.local import local_feature_set
 from f3.processor.offline import history
 from f3.processor.offline.readers import frames
 from f3.processor.task.replay import run_tables
@@ -166,7 +166,7 @@ def test_useless_input_is_refused(events, message):
 
 def test_decoded_tables_run_through_every_model_of_a_lineup():
     dear = f3.Model("dear", [spend], on=ads, where=ads.price > 1)
-    lineup, _ = local_lineup(compile_all([model, dear]))
+    feature_set, _ = local_feature_set(compile_all([model, dear]))
     columns = {
         "$time": [2, 1, 3],
         "$id": ["x", "y", "x"],
@@ -176,5 +176,5 @@ def test_decoded_tables_run_through_every_model_of_a_lineup():
     }
     assert {
         vectors.layout.model: (vectors.events["$row"].to_pylist(), vectors.values[:, 0].tolist())
-        for vectors in run_tables(lineup, {"ads": pa.table(columns)})
+        for vectors in run_tables(feature_set, {"ads": pa.table(columns)})
     } == {"m": ([1, 0], [2, 3]), "dear": ([1], [2])}

@@ -6,7 +6,7 @@ import pytest
 
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import SourceSpec
-from f3.processor.offline.history import History
+from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.readers import csv_files
 
 SPEC = SourceSpec(topic="t", time="ts", fields={"x": "float", "n": "int", "day": "time", "text": "str"})
@@ -19,7 +19,7 @@ def read(tmp_path):
         given = {"ts": ["1"] * count} | dict.fromkeys(SPEC.fields, [""] * count) | cells
         with (tmp_path / "a.csv").open("w", encoding="utf-8", newline="") as file:
             csv.writer(file, delimiter=delimiter).writerows([given, *zip(*given.values(), strict=True)])
-        history = History(SPEC)
+        history = SortedEvents(SPEC)
         history.add_files([tmp_path / "a.csv"])
         rows = [row for table in history.in_time_order() for row in table.to_pylist()]
         return {name: [row[name] for row in rows] for name in rows[0]}

@@ -11,7 +11,7 @@ import pytest
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.offline import sorting
-from f3.processor.offline.history import History
+from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.readers import csv_files, jsonl_files
 
 SPEC = SourceSpec(topic="t", time="ts", fields={"user.id": "str", "city": "str", "price": "float"})
@@ -29,7 +29,7 @@ def read(tmp_path):
     def rows_and_warnings(name, content=None):
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        with History(SPEC, tmp_path) as history:
+        with SortedEvents(SPEC, tmp_path) as history:
             history.add_files([tmp_path / name])
             rows = [tuple(row.values()) for table in history.in_time_order() for row in table.to_pylist()]
         return rows, "\n".join(history.warnings)

@@ -15,7 +15,7 @@ from f3.processor.codecs.decoder import Decoder
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import partition_count
-from f3.processor.offline.history import History
+from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.sending import Sender
 from f3.processor.progress_callback import unwatched
 from tests.support.datasets import dataset
@@ -54,7 +54,7 @@ def test_a_worker_decodes_from_a_sent_file_what_backfill_reads_from_it(name, set
     (tmp_path / "a.csv").write_text(CSV, encoding="utf-8")
     (tmp_path / "a.jsonl").write_text(JSONL)
     pq.write_table(PARQUET, tmp_path / "a.parquet")
-    topic, history = new_topic(), History(SPEC)
+    topic, history = new_topic(), SortedEvents(SPEC)
     Sender(settings, topic, 1, None).send_file(tmp_path / name, None, unwatched)
     history.add_files([tmp_path / name])
     [read] = history.in_time_order()

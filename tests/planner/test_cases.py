@@ -8,7 +8,7 @@ from f3.artifacts.graph.nodes import inputs_first
 from f3.planner.batches import Events
 from f3.planner.compile.plan import build_plan
 from f3.planner.runtime.engine import Engine
-from tests.support.engines import batch_of, feed, lineup_of, run, same_bits
+from tests.support.engines import batch_of, feature_set_of, feed, run, same_bits
 from tests.support.journals import Journal, Player
 from tests.support.reference import Event
 
@@ -52,7 +52,7 @@ def test_a_feature_that_divides_by_zero_leaves_the_other_99_right():
 def test_editing_an_owner_or_a_description_changes_no_node_and_needs_no_warm_up():
     before, after = f3.Feature("f", hour.sum(s.x)), f3.Feature("f", hour.sum(s.x), owner="new", description="words")
     ids = [[node.id for node in inputs_first(feature.compile().graph)] for feature in (before, after)]
-    old, new = (build_plan(lineup_of(f3.Model("m", [feature], on=s))) for feature in (before, after))
+    old, new = (build_plan(feature_set_of(f3.Model("m", [feature], on=s))) for feature in (before, after))
     assert ids[0] == ids[1]
     assert not old.lacks(new)
     engine, events = Engine(old), [at(0, 1), at(1, 2)]
@@ -70,8 +70,8 @@ def test_a_window_holds_its_end_and_not_its_start_unless_it_is_closed_left():
 @pytest.mark.parametrize("first", ["r", "s", "t"])
 def test_two_sources_with_events_in_one_millisecond_give_the_same_vectors_whichever_is_read_first(first):
     others = [f3.Source(topic, time="ts", fields={"user": str}) for topic in "rt"]
-    lineup = lineup_of(model(*(other.by("user").window("1h").count() for other in others)))
-    journal = Journal(lineup, {topic: [[Event(topic, NOW, {"user": "u"}, "id")]] for topic in "rst"})
+    feature_set = feature_set_of(model(*(other.by("user").window("1h").count() for other in others)))
+    journal = Journal(feature_set, {topic: [[Event(topic, NOW, {"user": "u"}, "id")]] for topic in "rst"})
     for topic in sorted("rst", key=lambda topic: topic != first):
         journal.ingest(topic, (0, 0, 1, True))
     [(_, values)] = Player().read(enumerate(journal.records)).vectors
@@ -80,7 +80,9 @@ def test_two_sources_with_events_in_one_millisecond_give_the_same_vectors_whiche
 
 def test_times_from_1970_and_2099_expire_nothing():
     times = [NOW, 0, 4_070_908_800_000_000, NOW + 1]
-    journal = Journal(lineup_of(model(hour.count())), {"s": [[Event("s", t, {"user": "u"}, str(t)) for t in times]]})
+    journal = Journal(
+        feature_set_of(model(hour.count())), {"s": [[Event("s", t, {"user": "u"}, str(t)) for t in times]]}
+    )
     player = Player()
     for offset in range(4):
         journal.ingest("s", (0, offset, offset + 1, True))
@@ -114,7 +116,7 @@ def test_variance_is_right_where_the_textbook_formula_is_not(values, variance):
 
 
 def test_an_idle_key_is_freed_and_counts_from_the_start_again():
-    engine, events = Engine(build_plan(lineup_of(model(hour.count())))), [at(0), at(1), at(9 * HOUR)]
+    engine, events = Engine(build_plan(feature_set_of(model(hour.count())))), [at(0), at(1), at(9 * HOUR)]
     feed(engine, events, 0, 2)
     engine.expire(NOW + 9 * HOUR)
     assert [(store.log.live_keys, store.log.live_rows) for store in engine.stores.values()] == [(0, 0)]
@@ -128,9 +130,9 @@ def test_keys_that_join_or_round_to_the_same_are_different():
 
 
 def test_a_million_events_on_one_key_are_counted_exactly():
-    lineup, size = lineup_of(model(hour.count())), 1_000_000
-    one = batch_of(lineup.sources, [at(0)], 0, 1)["s"]
+    feature_set, size = feature_set_of(model(hour.count())), 1_000_000
+    one = batch_of(feature_set.sources, [at(0)], 0, 1)["s"]
     table = one.table.take(np.zeros(size, int))
     table = table.set_column(table.schema.get_field_index("$time"), "$time", [NOW + np.arange(size)])
-    found = [vectors.values for vectors in Engine(build_plan(lineup)).run({"s": Events(table, np.arange(size))})]
+    found = [vectors.values for vectors in Engine(build_plan(feature_set)).run({"s": Events(table, np.arange(size))})]
     assert (np.concatenate(found)[:, 0] == np.arange(1, size + 1)).all()

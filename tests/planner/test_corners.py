@@ -8,7 +8,7 @@ from f3.planner.opcodes import NEVER, NULL
 from f3.planner.runtime.engine import Engine
 from f3.planner.state.log import Log
 from tests.support import reference
-from tests.support.engines import feed, lineup_of, run
+from tests.support.engines import feature_set_of, feed, run
 from tests.support.random_features import MINUTE, START, named, sources
 from tests.support.reference import Event
 
@@ -84,21 +84,21 @@ def test_a_tables_row_outlives_a_late_successor_that_is_then_forgotten():
         Event("orders", START + 600 * MINUTE, {"user": "u"}),
         Event("people", START + MINUTE, {"user": "u", "age": 2}),
     ]
-    engine = Engine(build_plan(lineup_of(f3.Model("m", named({"age": people.at(orders.user).age}), on=orders))))
+    engine = Engine(build_plan(feature_set_of(f3.Model("m", named({"age": people.at(orders.user).age}), on=orders))))
     assert feed(engine, events, 0, 3)["m"][1] == 1
-    engine.expire(events[1].time, settled_order=1)
+    engine.expire(events[1].time, settled_seq=1)
     engine.forget(1)
     assert feed(engine, events, 1, 3)["m"][1] == 1
 
 
 def test_copying_a_log_never_crowds_the_new_ones_keys():
     def longest_run(log):
-        return np.diff(np.flatnonzero(log.forest.keys["code"] == NULL), prepend=0).max()
+        return np.diff(np.flatnonzero(log.btrees.keys["code"] == NULL), prepend=0).max()
 
     old, new, longest = Log(2), Log(2), 0
     for codes in np.split(np.arange(80_000), 80):
         old.put_back(codes, np.zeros((2, len(codes)), np.int64), range(2))
-    assert len(old.forest.keys) == 1 << 17
+    assert len(old.btrees.keys) == 1 << 17
     for codes, matrix in old.pieces(old.codes(), NEVER, range(2)):
         new.put_back(codes, matrix, range(2))
         longest = max(longest, longest_run(new))

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import f3
-from f3.planner.batches import Duty
+from f3.planner.batches import Assignment
 from f3.planner.compile.plan import build_plan
 from f3.planner.opcodes import NEVER
 from f3.planner.runtime import engine as engine_module
 from f3.planner.runtime.engine import Engine
 from f3.planner.state import store as store_module
-from tests.support.engines import feed, lineup_of, run, same_bits
+from tests.support.engines import feature_set_of, feed, run, same_bits
 from tests.support.random_features import everything, random_events, sources
 
 orders, visits, people = sources()
@@ -47,7 +47,7 @@ def test_batch_sizes_and_expiry_never_change_a_value(seed, monkeypatch):
     monkeypatch.setattr(engine_module, "BYTES_PER_STORE", 0)
     monkeypatch.setattr(engine_module, "MAX_SECTION_EVENTS", 211)
     assert same_bits(run(model(FEATURES), events, len(events)), whole)
-    threaded = Engine(build_plan(lineup_of(model(FEATURES)), strands=4), column_major=True, threads=3)
+    threaded = Engine(build_plan(feature_set_of(model(FEATURES)), column_groups=4), column_major=True, threads=3)
     assert same_bits(feed(threaded, events, 0, len(events))["m"], whole)
 
 
@@ -56,7 +56,7 @@ def test_events_that_are_forgotten_and_run_again_give_the_same_values(seed, monk
     monkeypatch.setattr(store_module, "LEAST_ROWS_BETWEEN_FOLDS", 20)
     draw, events = random.Random(seed), random_events(seed, 9000, late=0.05)
     features = [feature for feature in FEATURES if feature.name.startswith(("hopping", "plain", "cell"))]
-    engine, found, at = Engine(build_plan(lineup_of(model(features)))), {}, 0
+    engine, found, at = Engine(build_plan(feature_set_of(model(features)))), {}, 0
     buckets = 0
     while at < len(events):
         settled, at = at, at + draw.randrange(1, 900)
@@ -72,27 +72,27 @@ def test_events_that_are_forgotten_and_run_again_give_the_same_values(seed, monk
 @pytest.mark.parametrize("seed", range(3))
 def test_switching_plans_keeps_the_state_that_they_share(seed):
     draw, events = random.Random(seed), random_events(seed, 3000)
-    lineups = [lineup_of(model(draw.sample(FEATURES, 60)), *FEATURES) for _ in range(4)]
-    engine = Engine(build_plan(lineups[0]))
-    for turn, lineup in enumerate(lineups):
-        plan = build_plan(lineup, previous=engine.plan)
+    feature_sets = [feature_set_of(model(draw.sample(FEATURES, 60)), *FEATURES) for _ in range(4)]
+    engine = Engine(build_plan(feature_sets[0]))
+    for turn, feature_set in enumerate(feature_sets):
+        plan = build_plan(feature_set, previous=engine.plan)
         assert not engine.plan.lacks(plan)
         engine.adopt(plan, {})
         found = feed(engine, events, turn * 750, (turn + 1) * 750)["m"]
         engine.expire(max(event.time for event in events[: (turn + 1) * 750]))
-        expected = feed(Engine(build_plan(lineup)), events, 0, (turn + 1) * 750)["m"]
+        expected = feed(Engine(build_plan(feature_set)), events, 0, (turn + 1) * 750)["m"]
         assert same_bits(found, {index: expected[index] for index in found})
 
 
 @pytest.mark.parametrize("shard_key", [None, "user"])
 def test_workers_together_give_each_vector_once_with_the_same_values(shard_key):
     events = random_events(7, 1500)
-    lineup = lineup_of(model(FEATURES, key="shop"), model(FEATURES[:9], "narrow", where=orders.paid))
-    whole, found, rows = feed(Engine(build_plan(lineup)), events, 0, len(events)), [], []
+    feature_set = feature_set_of(model(FEATURES, key="shop"), model(FEATURES[:9], "narrow", where=orders.paid))
+    whole, found, rows = feed(Engine(build_plan(feature_set)), events, 0, len(events)), [], []
     for worker in range(3):
         owned = np.arange(12) % 3 == worker
-        engine = Engine(build_plan(lineup, shard_key))
-        found.append(feed(engine, events, 0, len(events), duty=Duty(owned, np.where(owned, 0, NEVER))))
+        engine = Engine(build_plan(feature_set, shard_key))
+        found.append(feed(engine, events, 0, len(events), assignment=Assignment(owned, np.where(owned, 0, NEVER))))
         rows.append(max(s.log.live_rows for key, s in engine.stores.items() if key.keys == (("user", "str"),)))
     for name, expected in whole.items():
         assert sum(len(own[name]) for own in found) == len(expected)
@@ -102,7 +102,7 @@ def test_workers_together_give_each_vector_once_with_the_same_values(shard_key):
 
 def test_a_longer_window_or_another_field_lacks_history_and_a_new_filter_does_not():
     def plan(width="1h", value=orders.price, where=None):
-        return build_plan(lineup_of(f3.Feature("f", orders.by("user").window(width).sum(value, where=where))))
+        return build_plan(feature_set_of(f3.Feature("f", orders.by("user").window(width).sum(value, where=where))))
 
     assert plan().lacks(plan(width="2h"))
     assert plan().lacks(plan(value=orders.size))
@@ -111,6 +111,6 @@ def test_a_longer_window_or_another_field_lacks_history_and_a_new_filter_does_no
 
 def test_a_rarely_triggered_model_is_not_computed_for_another_models_events():
     plan = build_plan(
-        lineup_of(model(FEATURES[:3]), model(FEATURES[:3], "twin"), model(FEATURES, "rare", where=orders.paid))
+        feature_set_of(model(FEATURES[:3]), model(FEATURES[:3], "twin"), model(FEATURES, "rare", where=orders.paid))
     )
     assert [[output.layout.model for output in one.outputs] for one in plan.passes] == [["m", "twin"], ["rare"]]

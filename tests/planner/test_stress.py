@@ -17,7 +17,7 @@ from f3.planner.runtime.engine import Engine
 from f3.planner.simd import arrays
 from f3.planner.state import log, store, views
 from tests.support import reference
-from tests.support.engines import feed, lineup_of
+from tests.support.engines import feature_set_of, feed
 from tests.support.random_features import MINUTE, START, aggregates, expressions, named, random_events, sources
 
 orders, visits, people = sources()
@@ -77,8 +77,8 @@ def draw_features(draw):
     return named({f"f{number}": value for number, value in enumerate(values)})
 
 
-def switch(running, lineup, events, at, strands):
-    plan = build_plan(lineup, previous=running.plan, strands=strands)
+def switch(running, feature_set, events, at, column_groups):
+    plan = build_plan(feature_set, previous=running.plan, column_groups=column_groups)
     lacking = running.plan.lacks(plan)
     warming = Engine(plan.state_only(lacking, {key.topic for key in lacking}))
     feed(warming, events, 0, at)
@@ -90,14 +90,14 @@ def test_whatever_the_engine_goes_through_its_values_equal_the_reference(seed, m
     draw = random.Random(seed)
     events, pool, each = draw_events(draw), draw_features(draw), draw.choice([None, "offers"])
     options = {"on": orders, "each": orders.offers} if each else {"on": orders}
-    undisturbed = feed(Engine(build_plan(lineup_of(f3.Model("m", pool, **options)))), events, 0, len(events))["m"]
+    undisturbed = feed(Engine(build_plan(feature_set_of(f3.Model("m", pool, **options)))), events, 0, len(events))["m"]
     for index in draw.sample(sorted(undisturbed), TRIGGERS_IN_REFERENCE):
         expected = reference.vector(pool, events, index, each)
         np.testing.assert_allclose(undisturbed[index], expected, rtol=2e-7, atol=1e-12)
 
     shrink_limits(draw, monkeypatch)
     owners = np.array([feature.name for feature in pool for _ in feature.compile().graph])
-    running = Engine(build_plan(lineup_of(*pool)), column_major=draw.random() < 0.5, threads=draw.choice([1, 3]))
+    running = Engine(build_plan(feature_set_of(*pool)), column_major=draw.random() < 0.5, threads=draw.choice([1, 3]))
     at = 0
     while at < len(events):
         if at == 0 or draw.random() < 0.2:
@@ -108,19 +108,19 @@ def test_whatever_the_engine_goes_through_its_values_equal_the_reference(seed, m
             )
             switch(
                 running,
-                lineup_of(*models[: draw.choice([1, 2])], *draw.choice([pool, []])),
+                feature_set_of(*models[: draw.choice([1, 2])], *draw.choice([pool, []])),
                 events,
                 at,
                 draw.choice([1, 4]),
             )
         settled, at = at, at + draw.choice([1, 7, 60, 400])
-        frontier_us = max(event.time for event in events[: settled + 1])
+        watermark_us = max(event.time for event in events[: settled + 1])
         if draw.random() < 0.4:
             feed(running, events, settled, at + draw.randrange(200))
-            running.expire(frontier_us, settled)
+            running.expire(watermark_us, settled)
             running.forget(settled)
         found = feed(running, events, settled, at)
-        running.expire(frontier_us, at)
+        running.expire(watermark_us, at)
         assert sorted(found.get("all", {})) == [index for index in range(settled, at) if index in undisturbed]
         for name, rows in found.items():
             columns = np.isin(owners, [feature.name for feature in served[name]])

@@ -84,19 +84,19 @@ class Deployment:
     def catalogue(self):
         return read_catalogue(self.settings)
 
-    def lineup(self):
-        lineup, set_aside = self.catalogue().resolve()
+    def feature_set(self):
+        feature_set, set_aside = self.catalogue().resolve()
         assert not set_aside
-        return lineup
+        return feature_set
 
     def live(self):
-        return {name: feature.version for name, feature in self.lineup().live.items()}
+        return {name: feature.version for name, feature in self.feature_set().live.items()}
 
     def pins(self, model="ranker"):
-        return list(self.lineup().models[model].features)
+        return list(self.feature_set().models[model].features)
 
     def states(self):
-        return {name: standing.state for name, standing in read_status(self.settings).names.items()}
+        return {name: name_status.state for name, name_status in read_status(self.settings).names.items()}
 
     def keys(self, topic):
         """Of its committed records, in order."""

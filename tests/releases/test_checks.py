@@ -7,10 +7,10 @@ import pytest
 import f3
 from benchmarks import ads
 from f3.artifacts.dsl.loading import load
-from f3.planner.compile.cost import Bill
+from f3.planner.compile.cost import CostTotal
 from f3.processor.kafka import clients
 from f3.processor.releases.checks import checks
-from f3.processor.releases.checks.samples import Tails
+from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.checks.shifts import measure
 from f3.processor.releases.commands import publishing
 from f3.processor.releases.review import budget
@@ -47,10 +47,10 @@ def test_the_trial_remarks_on_a_feature_that_is_always_null_and_on_seconds_read_
 def test_a_feature_that_breaks_the_engine_fails_alone_in_a_shared_trial(deployment, monkeypatch):
     run_tables = replay.run_tables
 
-    def breaking(lineup, tables):
-        if "f5" in lineup.live:
+    def breaking(feature_set, tables):
+        if "f5" in feature_set.live:
             raise MemoryError("no room")
-        return run_tables(lineup, tables)
+        return run_tables(feature_set, tables)
 
     monkeypatch.setattr(replay, "run_tables", breaking)
     deployment.send(20)
@@ -66,9 +66,9 @@ def test_a_sample_is_the_tail_of_the_topic_however_it_is_skewed(settings, new_to
         for number in range(count):
             producer.produce(topic, str(number), partition=partition)
     producer.flush()
-    found = [(message.partition(), int(message.value())) for message in Tails(settings, 100).of(topic)]
+    found = [(message.partition(), int(message.value())) for message in TopicTails(settings, 100).of(topic)]
     assert found == [(0, number) for number in range(410, 500)] + [(1, number) for number in range(10)]
-    assert Tails(settings, 100).of("no-such-topic") == []
+    assert TopicTails(settings, 100).of("no-such-topic") == []
 
 
 def test_dollars_to_cents_is_refused_with_its_figures_until_the_shift_is_accepted(deployment):
@@ -174,7 +174,7 @@ def test_what_would_cross_the_budget_fails_and_what_is_already_paid_for_passes(d
         deployment.spend(name="twin"),
     ]
     for setting, room in (("budget_cpu_us", "cpu_us_per_event"), ("budget_state_bytes", "state_bytes_per_event")):
-        limit = getattr(Bill([features[0].compile()]).total, room)
+        limit = getattr(CostTotal([features[0].compile()]).total, room)
         verdicts = deployment.publish(*features, settings=deployment.settings.model_copy(update={setting: limit}))
         assert f"F3_{setting.upper()}" in verdicts["ads"].reason
         assert deployment.live() == {"spend": 1, "twin": 1}
@@ -186,7 +186,7 @@ def test_at_the_budget_features_can_change_but_not_grow(deployment):
         return f3.Feature(name, reduce(add, (window.distinct(deployment.ads[field]) for field in fields)))
 
     features = [distinct("ads", "1h", "ad"), distinct("types", "1h", "type")]
-    limit = Bill(feature.compile() for feature in features).total.state_bytes_per_event
+    limit = CostTotal(feature.compile() for feature in features).total.state_bytes_per_event
     tight = deployment.settings.model_copy(update={"budget_state_bytes": limit})
     deployment.publish(*features, settings=tight)
     deployment.publish(distinct("ads", "2h", "ad"), distinct("types", "2h", "type"), settings=tight)
@@ -210,7 +210,7 @@ def test_a_feature_that_is_absurd_alone_is_refused(deployment):
 
 def test_the_default_budget_has_room_for_twice_the_largest_standard_workload(settings, tmp_path):
     (tmp_path / "ads.py").write_text(ads.definitions(20_000))
-    cost = Bill(load([tmp_path / "ads.py"]).features.values()).total
+    cost = CostTotal(load([tmp_path / "ads.py"]).features.values()).total
     assert 2 * cost.cpu_us_per_event < settings.budget_cpu_us
     assert 2 * cost.state_bytes_per_event < settings.budget_state_bytes
 

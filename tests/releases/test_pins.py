@@ -77,7 +77,7 @@ def test_a_new_model_can_pin_an_older_version_but_not_a_retired_or_unservable_fe
         "retired": "rejected",
         "unservable": "rejected",
     }
-    assert set(deployment.lineup().features) == {"spend@1", "spend@2", "size@1"}
+    assert set(deployment.feature_set().features) == {"spend@1", "spend@2", "size@1"}
 
 
 def test_a_model_with_no_list_comes_after_the_features_that_are_published_with_it(deployment):

@@ -84,7 +84,7 @@ def test_a_field_can_be_added_by_a_publish_that_changes_no_feature(deployment):
     wider = deployment.source(FIELDS | {"device": str})
     same = f3.Feature("spend", wider.by("user").window("1h").sum(wider.price) * 1)
     assert outcomes(deployment.publish(same)) == {"spend": "unchanged"}
-    assert deployment.lineup().sources[deployment.topic].fields["device"] == "str"
+    assert deployment.feature_set().sources[deployment.topic].fields["device"] == "str"
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_conflicting_declaration_fails_alone_until_nothing_reads_the_old_one(d
     retire(deployment.settings, "spend")
     retire(deployment.settings, "fine")
     assert "anew" in deployment.release(conflicting)["top"].notes[0]
-    assert deployment.lineup().sources[deployment.topic] == conflicting.specs[0]
+    assert deployment.feature_set().sources[deployment.topic] == conflicting.specs[0]
 
 
 def test_of_two_declarations_of_one_new_field_in_one_publish_the_first_stands(deployment):

@@ -18,10 +18,10 @@ from f3.processor.releases.checks import checks
 from f3.processor.releases.commands import publishing
 from f3.processor.releases.commands.rollbacks import rollback
 from f3.processor.releases.commands.service import serve
-from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.election import service_is_active
 from f3.processor.releases.queue.priority import MAX_OVERTAKE_SECONDS, rank
-from f3.processor.releases.review.live_catalogue import Serving
+from f3.processor.releases.review.live_catalogue import LiveCatalogue
 from tests.releases.deployment import Deployment, start_service
 from tests.support.brokers import Broker, fresh_settings
 from tests.support.processes import Commands, free_port
@@ -76,7 +76,7 @@ def test_the_next_publisher_finishes_an_abandoned_queue_by_impact_and_risk(deplo
 def test_a_request_ages_ahead_of_any_that_comes_long_enough_after_it(deployment):
     models = [deployment.model("spend", name=f"m{number}") for number in range(12)]
     deployment.release(deployment.spend(), deployment.spend(name="least"), deployment.model("least"), *models)
-    serving = Serving(deployment.catalogue())
+    serving = LiveCatalogue(deployment.catalogue())
     least, most = deployment.spend(2, "least", impact=0).compile(), deployment.spend(impact=10).compile()
     assert rank(most, 60_000, serving) < rank(least, 0, serving) < rank(most, 1000 * MAX_OVERTAKE_SECONDS, serving)
 
@@ -107,9 +107,9 @@ def test_a_change_is_compared_again_if_a_model_starts_to_read_it_during_its_tria
     run_trials = checks.run_trials
 
     def meanwhile(trials, settings):
-        with Desk(settings) as desk:
-            desk.hold()
-            assert desk.commit([record_of(model)], [])
+        with CatalogueWriter(settings) as writer:
+            writer.hold()
+            assert writer.commit([record_of(model)], [])
         return run_trials(trials, settings)
 
     monkeypatch.setattr(checks, "run_trials", meanwhile)
@@ -119,10 +119,10 @@ def test_a_change_is_compared_again_if_a_model_starts_to_read_it_during_its_tria
 def test_a_writer_that_was_fenced_writes_nothing(deployment):
     deployment.release(deployment.spend())
     theirs, ours = (record_of(deployment.spend(factor).compile().revised(version=2)) for factor in (2, 3))
-    with Desk(deployment.settings) as zombie, Desk(deployment.settings) as desk:
+    with CatalogueWriter(deployment.settings) as zombie, CatalogueWriter(deployment.settings) as writer:
         zombie.hold()
-        desk.hold()
-        assert desk.commit([ours], [])
+        writer.hold()
+        assert writer.commit([ours], [])
         assert not zombie.commit([theirs], [("verdict/spend", b"{}")])
         zombie.hold()
         assert zombie.serving.live["spend"].digest == deployment.spend(3).compile().digest
@@ -131,10 +131,10 @@ def test_a_writer_that_was_fenced_writes_nothing(deployment):
 
 def test_a_fenced_writer_is_dropped_only_once_it_awaits_no_reply(deployment):
     deployment.topics.ensure()
-    with Desk(deployment.settings) as zombie, Desk(deployment.settings) as desk:
+    with CatalogueWriter(deployment.settings) as zombie, CatalogueWriter(deployment.settings) as writer:
         zombie.hold()
         producer = zombie._producer
-        desk.hold()
+        writer.hold()
         assert not zombie.commit([(b"one", b"{}")], [("verdict/other", b"{}")])
         assert len(producer) == 0
 
@@ -149,7 +149,7 @@ def test_what_a_writer_left_uncommitted_when_it_crashed_is_never_released(deploy
     crashed.flush()
     deployment.release(deployment.spend(name="other"))
     assert deployment.live() == {"spend": 1, "other": 1}
-    assert deployment.lineup().live["spend"].digest == deployment.spend().compile().digest
+    assert deployment.feature_set().live["spend"].digest == deployment.spend().compile().digest
 
 
 def test_a_request_that_crashes_its_check_is_rejected_and_the_rest_go_on(deployment, monkeypatch):
@@ -168,7 +168,7 @@ def test_one_service_works_at_a_time_and_each_request_gets_one_version_through_c
     first = start_service(cli, "--metrics-port", port)
     with no_takeover(monkeypatch) as patch:
         patch.setattr(
-            "f3.processor.releases.queue.catalogue_writer.Desk", None
+            "f3.processor.releases.queue.catalogue_writer.CatalogueWriter", None
         )  # A small publish leaves the catalogue to the service.
         deployment.release(deployment.spend())
         deployment.release(deployment.spend(2))

@@ -64,8 +64,8 @@ def test_the_status_shows_how_much_of_each_window_history_covers(deployment, cli
 def test_a_record_written_by_hand_is_shown_as_set_aside_until_a_release_follows_it(deployment):
     deployment.release(deployment.spend())
     deployment.write(deployment.topics.artifacts, ("feature/spend@2", b"not JSON"))
-    standing = read_status(deployment.settings).names["spend"]
-    assert (standing.state, standing.version) == ("set aside", 1) and "corrupt" in standing.reason
+    name_status = read_status(deployment.settings).names["spend"]
+    assert (name_status.state, name_status.version) == ("set aside", 1) and "corrupt" in name_status.reason
     assert deployment.release(deployment.spend(2))["spend"].version == 3
     assert deployment.states() == {"spend": "live"}
 

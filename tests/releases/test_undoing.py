@@ -10,7 +10,7 @@ from f3.processor.kafka import clients
 from f3.processor.releases.commands.history import history_of
 from f3.processor.releases.commands.rollbacks import retire, rollback
 from f3.processor.releases.commands.workers import await_switch
-from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from tests.releases.deployment import FIELDS, outcomes, report
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
@@ -81,8 +81,8 @@ def test_each_rollback_goes_further_back_until_there_is_nothing_left(deployment)
 def test_a_rollback_whose_answer_is_lost_goes_back_once(deployment, monkeypatch):
     for factor in (1, 2, 3):
         deployment.release(deployment.spend(factor))
-    commit = Desk.commit
-    monkeypatch.setattr(Desk, "commit", lambda *arguments: commit(*arguments) and False)
+    commit = CatalogueWriter.commit
+    monkeypatch.setattr(CatalogueWriter, "commit", lambda *arguments: commit(*arguments) and False)
     rollback(deployment.settings, "spend")
     assert deployment.live() == {"spend": 4}
 
@@ -111,7 +111,7 @@ def test_a_rollback_works_after_compaction_and_survives_the_next(deployment):
     compact("first")
     rollback(deployment.settings, "spend")
     compact("second")
-    assert deployment.lineup().live["spend"].digest == deployment.spend().compile().digest
+    assert deployment.feature_set().live["spend"].digest == deployment.spend().compile().digest
     assert deployment.pins() == ["spend@3"]
     assert deployment.states() == {"spend": "live", "ranker": "live"}
     assert outcomes(deployment.publish(deployment.spend(100), **ACCEPTED)) == {"spend": "rejected"}
@@ -140,7 +140,7 @@ def test_a_feature_in_use_cannot_be_retired_and_a_retired_one_stays_so(deploymen
     for name in ("ranker", "fraud", "spend"):
         retire(deployment.settings, name)
     assert set(outcomes(deployment.publish(*both)).values()) == {"rejected"}
-    assert (deployment.live(), set(deployment.lineup().models)) == ({}, {"all"})
+    assert (deployment.live(), set(deployment.feature_set().models)) == ({}, {"all"})
     with pytest.raises(F3Error, match="spend, which is retired"):
         rollback(deployment.settings, "ranker")
     rollback(deployment.settings, "spend")

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from f3.artifacts.dsl.loading import compile_all
-from f3.artifacts.dsl.local import local_lineup
+from f3.artifacts.dsl.local import local_feature_set
 from f3.artifacts.graph.schema import DELETED, ID, TIME
 from f3.planner.batches import Events
 from f3.planner.compile.plan import build_plan
@@ -12,10 +12,10 @@ from f3.planner.runtime.engine import Engine
 from f3.processor.codecs.events.columns import arrow_schema
 
 
-def lineup_of(*definitions):
-    lineup, problems = local_lineup(compile_all(definitions))
+def feature_set_of(*definitions):
+    feature_set, problems = local_feature_set(compile_all(definitions))
     assert not problems
-    return lineup
+    return feature_set
 
 
 def table_of(spec, events):
@@ -34,19 +34,19 @@ def batch_of(sources, events, start, end):
     }
 
 
-def feed(engine, events, start, end, found=None, duty=None):
+def feed(engine, events, start, end, found=None, assignment=None):
     """Adds to `found`: by model, then by the event's place in the list, its rows."""
     found = {} if found is None else found
-    for vectors in engine.run(batch_of(engine.plan.sources, events, start, end), duty):
-        counts = np.ones(len(vectors.order), int) if vectors.counts is None else vectors.counts
+    for vectors in engine.run(batch_of(engine.plan.sources, events, start, end), assignment):
+        counts = np.ones(len(vectors.seq), int) if vectors.counts is None else vectors.counts
         rows = np.split(vectors.values, np.cumsum(counts)[:-1])
-        found.setdefault(vectors.layout.model, {}).update(zip(vectors.order.tolist(), rows, strict=True))
+        found.setdefault(vectors.layout.model, {}).update(zip(vectors.seq.tolist(), rows, strict=True))
     return found
 
 
 def run(model, events, batch_size=1000, expire=False):
     """The model's rows by event. With `expire`, no event may trail those before it by more than its grace."""
-    engine, found = Engine(build_plan(lineup_of(model))), {}
+    engine, found = Engine(build_plan(feature_set_of(model))), {}
     for start in range(0, len(events), batch_size):
         feed(engine, events, start, start + batch_size, found)
         if expire:

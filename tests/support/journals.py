@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from f3.artifacts.catalogue.artifact import pinned_name
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.graph.schema import ID
-from f3.planner.batches import Duty
+from f3.planner.batches import Assignment
 from f3.planner.compile.plan import build_plan
-from f3.processor.journal.blocks import read_parcels, write_parcels
+from f3.processor.journal.blocks import read_blocks, write_blocks
 from f3.processor.journal.checkpoint import load_sequencer, save_sequencer
 from f3.processor.journal.columns import with_origin
 from f3.processor.journal.records import (
@@ -26,29 +26,29 @@ from f3.processor.journal.records import (
 )
 from f3.processor.journal.sequencer import Sequencer
 from f3.processor.journal.served import Served
-from f3.processor.task.snapshots import Snapshot, snapshot_parcels
-from f3.processor.task.state import Recipe, State
+from f3.processor.task.snapshots import Snapshot, snapshot_blocks
+from f3.processor.task.state import State, StateSpec
 from f3.processor.worker.commit.side_outputs import dead_letters, late_events
 from f3.processor.worker.rollout.proposals import propose
 from tests.support.engines import table_of
 
 SECOND = 1_000_000
-ALL_SHARDS = Duty(np.ones(1, bool), np.zeros(1, np.int64))
+ALL_SHARDS = Assignment(np.ones(1, bool), np.zeros(1, np.int64))
 
 
 class Journal:
     """`partitions` has each topic's partitions as lists of events, in which None is a broken message."""
 
-    def __init__(self, lineup, partitions, live_from_us=0):
+    def __init__(self, feature_set, partitions, live_from_us=0):
         self.partitions, self.records, self.clock_us = partitions, [], 1_800_000_000 * SECOND
         self.served, self._live_from_us = Served(), live_from_us
         self.written = {(topic, p): 0 for topic, own in partitions.items() for p in range(len(own))}
         self.topic_ids = {}
-        self.activate(lineup)
+        self.activate(feature_set)
 
-    def activate(self, lineup, **settings):
+    def activate(self, feature_set, **settings):
         counts = {topic: len(own) for topic, own in self.partitions.items()}
-        proposal = propose(self.served, released(lineup), partitions=counts, deployment="test", **settings)
+        proposal = propose(self.served, released(feature_set), partitions=counts, deployment="test", **settings)
         self.served = self.served.after(len(self.records), proposal.activation, proposal.added)
         self.records.append(proposal.record())
 
@@ -114,14 +114,14 @@ class Journal:
             self.ingest(topic, *((p, len(events), len(events), True) for p, events in enumerate(own)))
 
 
-def released(lineup):
-    """A lineup of local files has no versions, and a journal takes none without."""
-    features = [feature.revised(version=1) for feature in lineup.features.values()]
+def released(feature_set):
+    """A feature set of local files has no versions, and a journal takes none without."""
+    features = [feature.revised(version=1) for feature in feature_set.features.values()]
     models = {
         name: model.revised(version=1, features=[f"{pinned_name(pin)}@1" for pin in model.features])
-        for name, model in lineup.models.items()
+        for name, model in feature_set.models.items()
     }
-    return Lineup({feature.label: feature for feature in features}, models, lineup.sources)
+    return FeatureSet({feature.label: feature for feature in features}, models, feature_set.sources)
 
 
 def partitioned(events, counts, home):
@@ -141,53 +141,53 @@ def in_reads(records, draw, start=0):
 
 
 def restored(sequencer):
-    content = b"".join(write_parcels(save_sequencer(sequencer)))
-    return load_sequencer(read_parcels(BytesIO(content), len(content)))
+    content = b"".join(write_blocks(save_sequencer(sequencer)))
+    return load_sequencer(read_blocks(BytesIO(content), len(content)))
 
 
 class Player:
-    """Makes vectors and leftovers of steps. A plan that lacks history gets it from all the steps so far."""
+    """Makes vectors and side outputs of micro-batches. A plan that lacks history gets it from all those so far."""
 
     def __init__(self, sequencer=None, state=None):
         self.sequencer = sequencer or Sequencer()
         self.served = self.sequencer.served
-        self.state = state or State(self._recipe(self.served), {})
-        self.steps, self.vectors, self.late, self.dead = [], [], [], []
+        self.state = state or State(self._state_spec(self.served), {})
+        self.micro_batches, self.vectors, self.late, self.dead = [], [], [], []
 
     @staticmethod
-    def _recipe(served):
-        return Recipe(build_plan(served.lineup, served.activation.shard_key), served.activation.loads)
+    def _state_spec(served):
+        return StateSpec(build_plan(served.feature_set, served.activation.shard_key), served.activation.loads)
 
     def read(self, records):
-        for step in [*self.sequencer.read(records), self.sequencer.empty_step()]:
-            self.play(step)
+        for micro_batch in [*self.sequencer.read(records), self.sequencer.empty_micro_batch()]:
+            self.play(micro_batch)
         return self
 
-    def play(self, step):
-        if step.served is not self.served:
-            self._switch(step.served)
-        self.steps.append(step)
-        sifted = self.state.sift(step)
-        for vectors in self.state.run(sifted, ALL_SHARDS):
-            ids = vectors.events[ID].to_pylist() if ID in vectors.events.column_names else vectors.order.tolist()
+    def play(self, micro_batch):
+        if micro_batch.served is not self.served:
+            self._switch(micro_batch.served)
+        self.micro_batches.append(micro_batch)
+        deduplicated = self.state.drop_duplicates(micro_batch)
+        for vectors in self.state.run(deduplicated, ALL_SHARDS):
+            ids = vectors.events[ID].to_pylist() if ID in vectors.events.column_names else vectors.seq.tolist()
             self.vectors += zip(ids, vectors.values, strict=vectors.counts is None)
-        self.late += late_events(sifted, ALL_SHARDS)
-        self.dead += dead_letters(sifted, ALL_SHARDS)
-        self.state.expire(step.frontiers, step.end)
+        self.late += late_events(deduplicated, ALL_SHARDS)
+        self.dead += dead_letters(deduplicated, ALL_SHARDS)
+        self.state.expire(micro_batch.watermarks, micro_batch.end)
 
     def _switch(self, served):
-        recipe, replayed = self._recipe(served), None
-        if shortfall := self.state.recipe.shortfall(recipe, self.state.past):
-            replayed = State(recipe, {}, shortfall)
-            for step in self.steps:
-                replayed.absorb(step, ALL_SHARDS.owned)
-        self.state.adopt(recipe, shortfall, replayed)
+        state_spec, replayed = self._state_spec(served), None
+        if missing_state := self.state.state_spec.missing_state(state_spec, self.state.past):
+            replayed = State(state_spec, {}, missing_state)
+            for micro_batch in self.micro_batches:
+                replayed.absorb(micro_batch, ALL_SHARDS.owned)
+        self.state.adopt(state_spec, missing_state, replayed)
         self.served = served
 
-    def parcels(self):
-        return snapshot_parcels(self.sequencer, self.state, ALL_SHARDS.owned)
+    def blocks(self):
+        return snapshot_blocks(self.sequencer, self.state, ALL_SHARDS.owned)
 
     @classmethod
     def from_snapshot(cls, path):
         snapshot = Snapshot.open(path)
-        return cls(snapshot.sequencer, snapshot.read_state(cls._recipe(snapshot.sequencer.served).plan))
+        return cls(snapshot.sequencer, snapshot.read_state(cls._state_spec(snapshot.sequencer.served).plan))

@@ -157,7 +157,7 @@ class Deployment(ExitStack):
         def serves(worker):
             progress = worker.progress()
             served = {key.partition("/")[2] for key in progress.served.stored}
-            return progress.recipe and progress.caught_up and served.issuperset(labels)
+            return progress.state_spec and progress.caught_up and served.issuperset(labels)
 
         self.until(lambda: all(map(serves, self.workers)), f"a plan with {labels}")
 

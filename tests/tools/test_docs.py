@@ -9,7 +9,7 @@ import pyarrow as pa
 
 import f3
 from f3.artifacts.dsl.loading import load
-from f3.artifacts.dsl.local import local_lineup
+from f3.artifacts.dsl.local import local_feature_set
 from f3.artifacts.dsl.windows import Keyed, Window
 from f3.artifacts.graph.operations import OPERATIONS
 from f3.processor.kafka.reading import Follower
@@ -25,9 +25,9 @@ REFERENCE, TUTORIAL = ((ROOT / "docs" / name).read_text("utf-8") for name in ("f
 def test_the_references_examples_compile_and_its_hash_is_the_engines(tmp_path):
     file = tmp_path / "reference.py"
     file.write_text("\n".join(text for _, _, text in blocks(REFERENCE)))
-    lineup, problems = local_lineup(load([file]))
-    assert not problems and len(lineup.features) == REFERENCE.count('f3.Feature("')
-    assert lineup.layout(lineup.models["auction"]).names == ("bid", "ad_events_1h", "on_sale", "viewer_age")
+    feature_set, problems = local_feature_set(load([file]))
+    assert not problems and len(feature_set.features) == REFERENCE.count('f3.Feature("')
+    assert feature_set.layout(feature_set.models["auction"]).names == ("bid", "ad_events_1h", "on_sale", "viewer_age")
 
     users, ads = ["ann", "é", ""], [7, -1, 2**62]
     events = {"event_id": list("abc"), "ts": [1, 2, 3], "user_id": users, "ad_id": ads}

@@ -15,10 +15,10 @@ from f3.artifacts.errors import F3Error
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import take
 from f3.processor.task import rewind_buffer
-from f3.processor.task.plan_cache import Plans
+from f3.processor.task.plan_cache import PlanCache
 from f3.processor.task.restoring import restore
 from f3.processor.task.snapshots import list_snapshots
-from f3.processor.task.task import Computer
+from f3.processor.task.task import Task
 from f3.processor.worker.commit.output import Output
 from f3.processor.worker.commit.shards import Shards
 from f3.processor.worker.ingest import fetcher, source_ids
@@ -148,7 +148,7 @@ def test_a_second_rebalance_during_a_restore_still_gives_exact_values(deployment
     first = deployment.start(shard_key="user")
     shop.send(2000)
     shop.check(samples=5)
-    freezer = Freezer(monkeypatch, (Computer, "run_step"))
+    freezer = Freezer(monkeypatch, (Task, "run_micro_batch"))
     deployment.callback(freezer.thaw.set)
     deployment.start(shard_key="user")
     deployment.until(freezer.is_frozen.is_set)
@@ -184,9 +184,9 @@ def test_another_shard_key_changes_no_value(deployment, shop):
     shop.send(500)
     shop.check(samples=5)
     # Until then a worker has yet to see that the key it was started with is served, and would propose it.
-    deployment.until(lambda: all(worker.worker._planner.settled[0] for worker in workers))
+    deployment.until(lambda: all(worker.worker._rollout.settled[0] for worker in workers))
     served = workers[0].progress().served
-    deployment.send_raw(deployment.topics.journal, (None, propose(served, served.lineup, shard_key="ad").record()))
+    deployment.send_raw(deployment.topics.journal, (None, propose(served, served.feature_set, shard_key="ad").record()))
     deployment.until(lambda: all(worker.progress().served.activation.shard_key == "ad" for worker in workers))
     shop.send(500)
     shop.check()
@@ -241,7 +241,7 @@ def test_a_snapshot_that_is_ahead_of_some_shard_is_passed_over(deployment, shop,
     served_and_stopped(deployment, shop().publish())
     with closing(StateFolder(tmp_path / "state", deployment.settings.namespace)) as folder:
         for needed_from, start in [(299, 0), (300, 300)]:
-            assert restore(deployment.settings, folder, Plans(), ALL_SHARDS, needed_from).sequencer.order == start
+            assert restore(deployment.settings, folder, PlanCache(), ALL_SHARDS, needed_from).sequencer.seq == start
 
 
 def test_a_snapshot_of_other_shards_keys_is_passed_over(deployment, shop):
@@ -261,12 +261,12 @@ def test_a_snapshot_of_other_shards_keys_is_passed_over(deployment, shop):
 
 
 def test_events_whose_record_the_journal_refused_are_read_again(deployment, shop, monkeypatch):
-    take_record, spoilt = Batcher.take_record, []
+    take_record, invalid = Batcher.take_record, []
 
     def spoil_the_first_events(batcher, *arguments):
         has_events, record = batcher.count, take_record(batcher, *arguments)
-        if has_events and not spoilt:
-            spoilt.append(record)
+        if has_events and not invalid:
+            invalid.append(record)
             return b"?"
         return record
 
@@ -274,7 +274,7 @@ def test_events_whose_record_the_journal_refused_are_read_again(deployment, shop
     shop = shop().publish()
     deployment.start()
     shop.send(50)
-    deployment.until(lambda: spoilt)
+    deployment.until(lambda: invalid)
     shop.send(50)
     shop.check()
 
@@ -357,7 +357,7 @@ def test_a_source_that_is_recreated_under_a_worker_is_not_read_from_the_old_offs
     shop.send(10)
     shop.check()
     monkeypatch.setattr(source_ids, "TRUSTED_SECONDS", 0)
-    deployment.until(lambda: worker.worker._ingester._identities._trusted_until <= time.monotonic())
+    deployment.until(lambda: worker.worker._ingester._source_ids._trusted_until <= time.monotonic())
     freezer = Freezer(monkeypatch, (Ingester, "_consume"))
     deployment.callback(freezer.thaw.set)
     deployment.until(freezer.is_frozen.is_set)

@@ -78,7 +78,7 @@ def refuse_next_commit(monkeypatch):
     monkeypatch.setattr(Output, "_send_offsets", refuse)
 
 
-def strand(deployment, shop, node, monkeypatch, at=(Shards, "membership")):
+def leave_open(deployment, shop, node, monkeypatch, at=(Shards, "membership")):
     """Holds a worker with vectors in its open transaction, whose partition then has no leader."""
     worker = start(deployment)
     shop.send(50)
@@ -96,7 +96,7 @@ def strand(deployment, shop, node, monkeypatch, at=(Shards, "membership")):
 def test_vectors_that_were_aborted_while_their_partition_was_away_are_not_committed_later(
     deployment, shop, vectors_node, monkeypatch, caplog, ending
 ):
-    worker, thaw = strand(deployment, shop, vectors_node, monkeypatch)
+    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
     if ending == "a fence":  # As at a timeout, Kafka aborts the transaction and its producer is of no more use.
         Output(deployment.settings, worker.folder, lambda: False)._start_producer()
     else:
@@ -115,7 +115,7 @@ def test_a_worker_that_is_stopped_while_its_commit_waits_for_a_leader_leaves_not
     deployment, shop, vectors_node, monkeypatch
 ):
     monkeypatch.setattr("f3.processor.worker.worker.DRAIN_SECONDS", 0.1)
-    worker, thaw = strand(deployment, shop, vectors_node, monkeypatch)
+    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
     worker.worker._output._producer.produce(deployment.topics.vectors("m"), b"too late to be sent", partition=0)
     worker.worker.stop()
     thaw.set()
@@ -130,7 +130,7 @@ def test_vectors_that_a_crash_left_open_while_their_partition_was_away_are_not_c
     deployment, shop, vectors_node, monkeypatch
 ):
     """Nothing says how that transaction ended, so it is left to hang."""
-    worker, thaw = strand(deployment, shop, vectors_node, monkeypatch)
+    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
     monkeypatch.setattr(Output, "commit", lambda *_: False)
     monkeypatch.setattr(Output, "abort", lambda _: None)
     monkeypatch.setattr(Output, "close", lambda _: None)
@@ -149,7 +149,7 @@ def test_vectors_that_a_crash_left_open_while_their_partition_was_away_are_not_c
 def test_vectors_that_were_committed_while_their_partition_was_away_outlast_the_next_abort_and_a_restart(
     deployment, shop, vectors_node, monkeypatch, caplog
 ):
-    worker, thaw = strand(deployment, shop, vectors_node, monkeypatch, (Output, "_end_with_commit"))
+    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch, (Output, "_end_with_commit"))
     refuse_next_commit(monkeypatch)
     thaw.set()
     shop.send(50)
@@ -169,7 +169,7 @@ def test_an_abort_behind_a_transaction_that_hangs_holds_up_a_worker_only_for_a_w
     worker = start(deployment)
     shop.send(50)
     shop.check(samples=2)
-    hanging, first_id, membership = open_another(deployment), worker.folder.tenant.producer_id, Shards.membership
+    hanging, first_id, membership = open_another(deployment), worker.folder.identity.producer_id, Shards.membership
     monkeypatch.setattr(
         Shards, "membership", lambda shards: worker.worker._output._producer.flush() or membership(shards)
     )
@@ -177,6 +177,6 @@ def test_an_abort_behind_a_transaction_that_hangs_holds_up_a_worker_only_for_a_w
     shop.send(200)
     deployment.until(lambda: getattr(worker.progress().settled, "end", 0) == 250)
     assert "look for a hanging transaction" in caplog.text and "aborting again" not in caplog.text
-    assert worker.folder.tenant.producer_id != first_id
+    assert worker.folder.identity.producer_id != first_id
     hanging.abort_transaction()
     shop.check()

@@ -14,7 +14,7 @@ from f3.planner.simd.intrinsics import cell, prefetch
 from f3.planner.simd.jit import inline, wide
 from f3.planner.state.aggregation.lanes import merged, nothing, of_row, read, settled, unpack, with_rows, write
 from f3.planner.state.aggregation.summaries import summarise
-from f3.planner.state.btree import LEAF_ROWS, NONE, Forest, rows_until, seek
+from f3.planner.state.btree import LEAF_ROWS, NONE, BTrees, rows_until, seek
 from f3.planner.state.keys import bounds
 
 U = np.uint64  # An unsigned index spares numba's test for a negative one.
@@ -48,7 +48,7 @@ MAX_SLID = 1024  # Bounds the rounding in a back's error.
 FRONTS_SIZE = (LEAF_ROWS + 1) * TILE_SIZE
 
 
-class Summing(NamedTuple):
+class TotalsArrays(NamedTuple):
     tiles: Any
     buckets: Any
     items: Any  # The tiles of each view.
@@ -65,34 +65,34 @@ class Summing(NamedTuple):
 
 @inline
 def answer_run(
-    forest: Forest, summing: Summing, key: Any, view: Any, cursor: Any, back: int, count: int, answers: Any
+    btrees: BTrees, totals_arrays: TotalsArrays, key: Any, view: Any, cursor: Any, back: int, count: int, answers: Any
 ) -> None:
     """`back` is where the entry's backs start."""
     start = 0
     while start < count:
-        end = _slide(forest, summing, view, cursor, start, count)
+        end = _slide(btrees, totals_arrays, view, cursor, start, count)
         if end == start:
-            _open(forest, summing, key, view, cursor, back, summing.run[U(start)])
-            end = _slide(forest, summing, view, cursor, start, count)
+            _open(btrees, totals_arrays, key, view, cursor, back, totals_arrays.run[U(start)])
+            end = _slide(btrees, totals_arrays, view, cursor, start, count)
         for item in range(view.first_item, view.end_item):
             at = view.offset + (item - view.first_item) * TILE_SIZE
-            _add_up(forest, summing, cursor, item, back + item * TILE_SIZE, start, end, answers, at)
+            _add_up(btrees, totals_arrays, cursor, item, back + item * TILE_SIZE, start, end, answers, at)
         if end < count:
             cursor.start = NEVER
         start = end
 
 
 @inline
-def _slide(forest: Forest, summing: Summing, view: Any, cursor: Any, start: int, count: int) -> int:
+def _slide(btrees: BTrees, totals_arrays: TotalsArrays, view: Any, cursor: Any, start: int, count: int) -> int:
     """Moves the cursor through the run's probes for as long as it can, and returns the first that it cannot."""
-    nodes, rows, width = forest.nodes, forest.rows, forest.rows.shape[1]
+    nodes, rows, width = btrees.nodes, btrees.rows, btrees.rows.shape[1]
     first, last, back_from = cursor.start, cursor.end, cursor.back_from
     if first == NEVER or cursor.slid > MAX_SLID:
         return start
     front, front_start, front_end = wide(nodes[U(cursor.front_leaf)].child), wide(cursor.front_start), cursor.front_end
     back_leaf, back_end, entered = wide(cursor.back_leaf), wide(cursor.back_end), 0
     for index in range(start, count):
-        probe = summing.run[U(index)]
+        probe = totals_arrays.run[U(index)]
         was_first, was_last = first, last
         first, last = bounds(view, probe.time)
         if first < was_first or last < was_last:
@@ -107,7 +107,7 @@ def _slide(forest: Forest, summing: Summing, view: Any, cursor: Any, start: int,
                 break
             if entered == MAX_ENTERED:
                 return index
-            summing.entered[U(entered)], back_from = leaf.child + back_end, min(back_from, time)
+            totals_arrays.entered[U(entered)], back_from = leaf.child + back_end, min(back_from, time)
             entered, back_end = entered + 1, back_end + 1
         if first > back_from:
             return index
@@ -121,28 +121,38 @@ def _slide(forest: Forest, summing: Summing, view: Any, cursor: Any, start: int,
 
 @inline
 def _add_up(
-    forest: Forest, summing: Summing, cursor: Any, item: int, back: int, start: int, end: int, answers: Any, offset: int
+    btrees: BTrees,
+    totals_arrays: TotalsArrays,
+    cursor: Any,
+    item: int,
+    back: int,
+    start: int,
+    end: int,
+    answers: Any,
+    offset: int,
 ) -> None:
-    rows, buckets, tile = forest.rows, summing.buckets, unpack(summing.tiles, summing.items[U(item)])
-    front, totals = forest.nodes[U(cursor.front_leaf)].child, nothing()
-    write(summing.fronts, cursor.front_end * TILE_SIZE, totals)
-    for index in range(cursor.front_end - 1, summing.run[U(start)].front_start - 1, -1):
+    rows, buckets, tile = btrees.rows, totals_arrays.buckets, unpack(totals_arrays.tiles, totals_arrays.items[U(item)])
+    front, totals = btrees.nodes[U(cursor.front_leaf)].child, nothing()
+    write(totals_arrays.fronts, cursor.front_end * TILE_SIZE, totals)
+    for index in range(cursor.front_end - 1, totals_arrays.run[U(start)].front_start - 1, -1):
         totals = merged(totals, of_row(rows, front + index, tile, buckets))
-        write(summing.fronts, index * TILE_SIZE, totals)
-    totals, entered = read(summing.backs, back), 0
+        write(totals_arrays.fronts, index * TILE_SIZE, totals)
+    totals, entered = read(totals_arrays.backs, back), 0
     for index in range(start, end):
-        probe = summing.run[U(index)]
+        probe = totals_arrays.run[U(index)]
         while entered < probe.entered:
-            totals = merged(totals, of_row(rows, summing.entered[U(entered)], tile, buckets))
+            totals = merged(totals, of_row(rows, totals_arrays.entered[U(entered)], tile, buckets))
             entered += 1
-        write(answers, probe.answers + offset, merged(read(summing.fronts, probe.front_start * TILE_SIZE), totals))
-    write(summing.backs, back, settled(totals))
+        write(
+            answers, probe.answers + offset, merged(read(totals_arrays.fronts, probe.front_start * TILE_SIZE), totals)
+        )
+    write(totals_arrays.backs, back, settled(totals))
 
 
 @inline
-def _open(forest: Forest, summing: Summing, key: Any, view: Any, cursor: Any, back: int, probe: Any) -> None:
+def _open(btrees: BTrees, totals_arrays: TotalsArrays, key: Any, view: Any, cursor: Any, back: int, probe: Any) -> None:
     """Walks back from the window's end, through the largest nodes that lie inside it."""
-    nodes, rows = forest.nodes, forest.rows
+    nodes, rows = btrees.nodes, btrees.rows
     first, last = bounds(view, probe.time)
     at, size = wide(probe.tail), wide(probe.tail_size)
     if cell(rows, (nodes[U(at)].child + size - 1) * rows.shape[1] + ROW_TIME) > last:
@@ -157,23 +167,28 @@ def _open(forest: Forest, summing: Summing, key: Any, view: Any, cursor: Any, ba
         cursor.front_end = size
     elif size < leaf.size:
         partial, cursor.back_from = size, leaf.first
-        covered = _cover(forest, summing, cursor, wide(leaf.prev), first)
+        covered = _cover(btrees, totals_arrays, cursor, wide(leaf.prev), first)
     else:
-        covered = _cover(forest, summing, cursor, at, first)
+        covered = _cover(btrees, totals_arrays, cursor, at, first)
     for item in range(view.first_item, view.end_item):
-        tile = summing.items[U(item)]
+        tile = totals_arrays.items[U(item)]
         totals = with_rows(
-            nothing(), rows, wide(leaf.child), leaf.child + partial, unpack(summing.tiles, tile), summing.buckets
+            nothing(),
+            rows,
+            wide(leaf.child),
+            leaf.child + partial,
+            unpack(totals_arrays.tiles, tile),
+            totals_arrays.buckets,
         )
         for index in range(covered):
-            totals = merged(totals, read(forest.summaries, summing.covering[U(index)] + tile * TILE_SIZE))
-        write(summing.backs, back + item * TILE_SIZE, totals)
+            totals = merged(totals, read(btrees.summaries, totals_arrays.covering[U(index)] + tile * TILE_SIZE))
+        write(totals_arrays.backs, back + item * TILE_SIZE, totals)
 
 
 @inline
-def _cover(forest: Forest, summing: Summing, cursor: Any, at: int, first: int) -> int:
+def _cover(btrees: BTrees, totals_arrays: TotalsArrays, cursor: Any, at: int, first: int) -> int:
     """Lists the summaries from node `at` back to the window's start. The leaf where that lies becomes the front."""
-    nodes, covered = forest.nodes, 0
+    nodes, covered = btrees.nodes, 0
     while at != NONE and nodes[U(at)].last >= first:
         node = nodes[U(at)]
         if node.first < first:
@@ -185,10 +200,18 @@ def _cover(forest: Forest, summing: Summing, cursor: Any, at: int, first: int) -
             at = wide(node.parent)
         else:
             if not node.fresh:
-                summarise(nodes, forest.rows, forest.summaries, forest.ledger, summing.tiles, summing.buckets, at)
-            summing.covering[U(covered)] = start = node.summary * forest.summaries.shape[1]
+                summarise(
+                    nodes,
+                    btrees.rows,
+                    btrees.summaries,
+                    btrees.counters,
+                    totals_arrays.tiles,
+                    totals_arrays.buckets,
+                    at,
+                )
+            totals_arrays.covering[U(covered)] = start = node.summary * btrees.summaries.shape[1]
             for part in range(0, TILE_SIZE, TILE_LANES):
-                prefetch(forest.summaries, start + part)
+                prefetch(btrees.summaries, start + part)
             covered += 1
             cursor.back_from, at = node.first, wide(node.prev)
     return covered

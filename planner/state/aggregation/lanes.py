@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from f3.planner.opcodes import COUNTS, MAXIMA, ROW_ORDER, SUM_ERRORS, SUMS, TILE_SIZE
+from f3.planner.opcodes import COUNTS, MAXIMA, ROW_SEQ, SUM_ERRORS, SUMS, TILE_SIZE
 from f3.planner.simd.intrinsics import Lanes, as_float, cell, choose, fma, greater, load, splat, store
 from f3.planner.simd.jit import inline, wide
 from f3.planner.simd.steps import exact_sum
@@ -61,8 +61,8 @@ def of_row(rows: Any, row: int, tile: Any, buckets: Any) -> Totals:
     """A row whose order is -1 - i stands for the events folded into bucket i."""
     columns, (sum_low, sum_high, squared, max_low, max_high, negated), mask_column, shift, offset = tile
     start = row * rows.shape[1]
-    if cell(rows, start + ROW_ORDER) < 0:
-        return read(buckets, (-1 - cell(rows, start + ROW_ORDER)) * buckets.shape[1] + offset)
+    if cell(rows, start + ROW_SEQ) < 0:
+        return read(buckets, (-1 - cell(rows, start + ROW_SEQ)) * buckets.shape[1] + offset)
     mask = cell(rows, start + mask_column) >> shift
     a, b = splat(as_float(cell(rows, start + columns[0]))), splat(as_float(cell(rows, start + columns[1])))
     c, d = splat(as_float(cell(rows, start + columns[2]))), splat(as_float(cell(rows, start + columns[3])))

@@ -9,13 +9,13 @@ from f3.planner.simd.jit import inline, kernel, wide
 from f3.planner.state.aggregation.value_counts import (
     MAX_WAITING,
     VALUE,
-    Asking,
+    SeriesArrays,
     answer_from_tallies,
     keep_waiting,
     lateness,
 )
 from f3.planner.state.aggregation.value_trie import change
-from f3.planner.state.btree import NONE, Forest, has_room, row_after, rows_until, seek
+from f3.planner.state.btree import NONE, BTrees, has_room, row_after, rows_until, seek
 from f3.planner.state.keys import (
     PROBE_ANSWERS,
     PROBE_END_VIEW,
@@ -34,39 +34,55 @@ PATIENCE = 4
 
 @kernel
 def advance_series(
-    forest: Forest, asking: Asking, incoming: Any, probes: Any, views: Any, answers: Any, visits: Any, start: int
+    btrees: BTrees,
+    series_arrays: SeriesArrays,
+    incoming: Any,
+    probes: Any,
+    views: Any,
+    answers: Any,
+    visits: Any,
+    start: int,
 ) -> int:
     """As `advance_totals`, with the answers as bits."""
     for visit in range(start, len(visits)):
-        look_ahead(forest, visits, visit)
-        key, tallies = forest.keys[visits[visit]], asking.tallies[visits[visit]]
+        look_ahead(btrees, visits, visit)
+        key, tallies = btrees.keys[visits[visit]], series_arrays.tallies[visits[visit]]
         while key.row != NONE or key.probe != NONE:
-            if key.row != NONE and not has_room(forest):
+            if key.row != NONE and not has_room(btrees):
                 return visit
-            waiting, unseen = _advance_key(forest, asking, incoming, probes, views, answers, key, tallies)
-            for late in asking.waiting[:waiting]:
-                probe, later = probes[late.probe], asking.unseen[late.unseen_from : unseen]
-                answer_from_tallies(forest.nodes, forest.rows, asking, key, tallies, views, probe, later, answers)
+            waiting, unseen = _advance_key(btrees, series_arrays, incoming, probes, views, answers, key, tallies)
+            for late in series_arrays.waiting[:waiting]:
+                probe, later = probes[late.probe], series_arrays.unseen[late.unseen_from : unseen]
+                answer_from_tallies(
+                    btrees.nodes, btrees.rows, series_arrays, key, tallies, views, probe, later, answers
+                )
     return len(visits)
 
 
 @inline
 def _advance_key(
-    forest: Forest, asking: Asking, incoming: Any, probes: Any, views: Any, answers: Any, key: Any, tallies: Any
+    btrees: BTrees,
+    series_arrays: SeriesArrays,
+    incoming: Any,
+    probes: Any,
+    views: Any,
+    answers: Any,
+    key: Any,
+    tallies: Any,
 ) -> tuple[int, int]:
     """Goes on until its late probes are due, or a pool runs out. Returns how many probes wait, and rows are unseen."""
-    times, orders, links = incoming[0], incoming[1], incoming[5]
+    times, seqs, links = incoming[0], incoming[1], incoming[5]
     waiting, unseen, since, patience = 0, 0, NEVER, 0
     while (key.row != NONE or key.probe != NONE) and max(waiting, unseen) < MAX_WAITING:
-        if row_is_next(key, orders, probes):
-            if not has_room(forest):
+        if row_is_next(key, seqs, probes):
+            if not has_room(btrees):
                 break
-            row = forest.rows[insert(forest, key, incoming)]
+            row = btrees.rows[insert(btrees, key, incoming)]
             for tally in tallies:
                 if tally.first <= row[ROW_TIME] <= tally.last:
-                    change(asking.twigs, tally, row[VALUE], wide(1))
-            if waiting and row[ROW_TIME] <= asking.waiting[waiting - 1].time:
-                asking.unseen[unseen].time, asking.unseen[unseen].value = row[ROW_TIME], row[VALUE]
+                    change(series_arrays.trie_nodes, tally, row[VALUE], wide(1))
+            if waiting and row[ROW_TIME] <= series_arrays.waiting[waiting - 1].time:
+                series_arrays.unseen[unseen].time, series_arrays.unseen[unseen].value = row[ROW_TIME], row[VALUE]
                 unseen += 1
             continue
         probe = probes[key.probe]
@@ -74,21 +90,23 @@ def _advance_key(
         if (time - since) // PATIENCE > patience:
             break
         for view in views[probe[PROBE_FIRST_VIEW] : probe[PROBE_END_VIEW]]:
-            _answer_ends(forest, asking.questions, view, key, time, answers[probe[PROBE_ANSWERS] + view.offset :])
+            _answer_ends(
+                btrees, series_arrays.questions, view, key, time, answers[probe[PROBE_ANSWERS] + view.offset :]
+            )
         behind = lateness(views, tallies, probe)
         if behind:
-            keep_waiting(asking.waiting, waiting, time, wide(key.probe), unseen)
+            keep_waiting(series_arrays.waiting, waiting, time, wide(key.probe), unseen)
             waiting, since, patience = waiting + 1, min(since, time + behind), max(patience, behind)
         elif len(tallies):
             answer_from_tallies(
-                forest.nodes, forest.rows, asking, key, tallies, views, probe, asking.unseen[:0], answers
+                btrees.nodes, btrees.rows, series_arrays, key, tallies, views, probe, series_arrays.unseen[:0], answers
             )
         key.probe = links[len(times) + key.probe]
     return waiting, unseen
 
 
 @inline
-def _answer_ends(forest: Forest, questions: Any, view: Any, key: Any, time: int, out: Any) -> None:
+def _answer_ends(btrees: BTrees, questions: Any, view: Any, key: Any, time: int, out: Any) -> None:
     """The first and last values. All else is left null."""
     first, last = bounds(view, time)
     for question in questions[view.first_item : view.end_item]:
@@ -98,11 +116,11 @@ def _answer_ends(forest: Forest, questions: Any, view: Any, key: Any, time: int,
         if key.root == NONE:
             continue
         if question.kind == LAST:
-            _newest(forest.nodes, forest.rows, key, question.column, first, last, found)
+            _newest(btrees.nodes, btrees.rows, key, question.column, first, last, found)
         elif question.kind == FIRST:
-            leaf, index = row_after(forest.nodes, forest.rows, key, first - 1)
-            if leaf != NONE and forest.rows[forest.nodes[leaf].child + index, ROW_TIME] <= last:
-                found[0] = forest.rows[forest.nodes[leaf].child + index, question.column]
+            leaf, index = row_after(btrees.nodes, btrees.rows, key, first - 1)
+            if leaf != NONE and btrees.rows[btrees.nodes[leaf].child + index, ROW_TIME] <= last:
+                found[0] = btrees.rows[btrees.nodes[leaf].child + index, question.column]
 
 
 @inline

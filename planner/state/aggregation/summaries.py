@@ -9,7 +9,7 @@ from f3.planner.state.btree import FREE_SUMMARY, LEAF_ROWS, NONE, USED_SUMMARIES
 
 
 @routine
-def summarise(nodes: Any, rows: Any, summaries: Any, ledger: Any, tiles: Any, buckets: Any, top: int) -> None:
+def summarise(nodes: Any, rows: Any, summaries: Any, counters: Any, tiles: Any, buckets: Any, top: int) -> None:
     """Brings a node's summary up to date, after those below it."""
     width, at = summaries.shape[1], top
     while True:
@@ -22,12 +22,12 @@ def summarise(nodes: Any, rows: Any, summaries: Any, ledger: Any, tiles: Any, bu
             at = stale
             continue
         if node.summary == NONE:
-            node.summary = ledger[FREE_SUMMARY]
+            node.summary = counters[FREE_SUMMARY]
             if node.summary == NONE:
-                node.summary = ledger[USED_SUMMARIES]
-                ledger[USED_SUMMARIES] += 1
+                node.summary = counters[USED_SUMMARIES]
+                counters[USED_SUMMARIES] += 1
             else:
-                ledger[FREE_SUMMARY] = summaries[node.summary, 0]
+                counters[FREE_SUMMARY] = summaries[node.summary, 0]
         for tile in range(len(tiles)):
             totals, child = nothing(), wide(node.child)
             if node.capacity:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from f3.planner.opcodes import DISTINCT, NULL, QUANTILE, ROW_ORDER, ROW_TIME, TOP_K
+from f3.planner.opcodes import DISTINCT, NULL, QUANTILE, ROW_SEQ, ROW_TIME, TOP_K
 from f3.planner.simd.intrinsics import as_bits, as_float
 from f3.planner.simd.jit import inline, kernel, routine, wide
 from f3.planner.simd.steps import finite
@@ -16,17 +16,17 @@ from f3.planner.state.aggregation.value_trie import at_rank, change, clear, most
 from f3.planner.state.btree import NONE, row_after
 from f3.planner.state.keys import PROBE_ANSWERS, PROBE_END_VIEW, PROBE_FIRST_VIEW, PROBE_TIME, bounds
 
-VALUE = ROW_ORDER + 1  # A series that is tallied has one value.
+VALUE = ROW_SEQ + 1  # A series that is tallied has one value.
 # More probes share a sweep's cost, but each has more rows to leave out.
 MAX_WAITING = 512
 WAITING = np.dtype([("time", np.int64), ("probe", np.int32), ("unseen_from", np.int32)])
 UNSEEN = np.dtype([("time", np.int64), ("value", np.int64)])
 
 
-class Asking(NamedTuple):
+class SeriesArrays(NamedTuple):
     questions: Any
     tallies: Any  # For each slot of the key table, one for each view that needs one.
-    twigs: Any
+    trie_nodes: Any
     # Scratch: one key's late probes, by time, and the rows stored since that may lie in their windows.
     waiting: Any
     unseen: Any
@@ -52,7 +52,15 @@ def keep_waiting(waiting: Any, count: int, time: int, probe: int, unseen_from: i
 
 @routine
 def answer_from_tallies(
-    nodes: Any, rows: Any, asking: Asking, key: Any, tallies: Any, views: Any, probe: Any, unseen: Any, answers: Any
+    nodes: Any,
+    rows: Any,
+    series_arrays: SeriesArrays,
+    key: Any,
+    tallies: Any,
+    views: Any,
+    probe: Any,
+    unseen: Any,
+    answers: Any,
 ) -> None:
     """As if the unseen rows had yet to be stored."""
     for view in views[probe[PROBE_FIRST_VIEW] : probe[PROBE_END_VIEW]]:
@@ -60,44 +68,44 @@ def answer_from_tallies(
             continue
         tally, (first, last) = tallies[view.tally], bounds(view, probe[PROBE_TIME])
         if key.root != NONE:
-            _move_tally(nodes, rows, asking.twigs, key, tally, first, last)
-        _change_unseen(asking.twigs, tally, unseen, wide(-1))
+            _move_tally(nodes, rows, series_arrays.trie_nodes, key, tally, first, last)
+        _change_unseen(series_arrays.trie_nodes, tally, unseen, wide(-1))
         out = answers[probe[PROBE_ANSWERS] + view.offset :]
-        for question in asking.questions[view.first_item : view.end_item]:
+        for question in series_arrays.questions[view.first_item : view.end_item]:
             if question.kind == DISTINCT:
                 out[0] = as_bits(np.float64(tally.distinct))
             elif question.kind == QUANTILE:
-                out[0] = _quantile(asking.twigs, tally, as_float(question.argument))
+                out[0] = _quantile(series_arrays.trie_nodes, tally, as_float(question.argument))
             elif question.kind == TOP_K:
-                most_frequent(asking.twigs, tally, out[: question.width])
+                most_frequent(series_arrays.trie_nodes, tally, out[: question.width])
             out = out[question.width :]
-        _change_unseen(asking.twigs, tally, unseen, wide(1))
+        _change_unseen(series_arrays.trie_nodes, tally, unseen, wide(1))
 
 
 @inline
-def _change_unseen(twigs: Any, tally: Any, unseen: Any, by: int) -> None:
+def _change_unseen(trie_nodes: Any, tally: Any, unseen: Any, by: int) -> None:
     for row in unseen:
         if tally.first <= row.time <= tally.last:
-            change(twigs, tally, row.value, by)
+            change(trie_nodes, tally, row.value, by)
 
 
 @inline
-def _move_tally(nodes: Any, rows: Any, twigs: Any, key: Any, tally: Any, first: int, last: int) -> None:
+def _move_tally(nodes: Any, rows: Any, trie_nodes: Any, key: Any, tally: Any, first: int, last: int) -> None:
     """Both ends of a view move the same way, so rows enter on one side and leave on the other."""
     if first > tally.last or last < tally.first:
-        clear(twigs, tally)
+        clear(trie_nodes, tally)
         tally.first, tally.last = first, first - 1
     if last >= tally.last and first >= tally.first:
         entering, leaving = (tally.last + 1, last), (tally.first, first - 1)
     else:
         entering, leaving = (first, tally.first - 1), (last + 1, tally.last)
-    _change_rows(nodes, rows, twigs, key, tally, leaving, wide(-1))
-    _change_rows(nodes, rows, twigs, key, tally, entering, wide(1))
+    _change_rows(nodes, rows, trie_nodes, key, tally, leaving, wide(-1))
+    _change_rows(nodes, rows, trie_nodes, key, tally, entering, wide(1))
     tally.first, tally.last = first, last
 
 
 @routine
-def _change_rows(nodes: Any, rows: Any, twigs: Any, key: Any, tally: Any, span: tuple[int, int], by: int) -> None:
+def _change_rows(nodes: Any, rows: Any, trie_nodes: Any, key: Any, tally: Any, span: tuple[int, int], by: int) -> None:
     if span[0] > span[1]:
         return
     at, index = row_after(nodes, rows, key, span[0] - 1)
@@ -106,26 +114,26 @@ def _change_rows(nodes: Any, rows: Any, twigs: Any, key: Any, tally: Any, span: 
         for row in range(leaf.child + index, leaf.child + leaf.size):
             if rows[row, ROW_TIME] > span[1]:
                 return
-            change(twigs, tally, rows[row, VALUE], by)
+            change(trie_nodes, tally, rows[row, VALUE], by)
         at, index = wide(leaf.next), 0
 
 
 @inline
-def _quantile(twigs: Any, tally: Any, share: float) -> Any:
+def _quantile(trie_nodes: Any, tally: Any, share: float) -> Any:
     if tally.root == NONE:
         return NULL
-    position = share * (twigs[tally.root].total - 1)
+    position = share * (trie_nodes[tally.root].total - 1)
     rank = wide(position)
-    value = as_float(at_rank(twigs, tally, rank))
+    value = as_float(at_rank(trie_nodes, tally, rank))
     if position > rank:
-        value += (position - rank) * (as_float(at_rank(twigs, tally, rank + 1)) - value)
+        value += (position - rank) * (as_float(at_rank(trie_nodes, tally, rank + 1)) - value)
     return as_bits(finite(value))
 
 
 @kernel
-def clear_tallies(tallies: Any, twigs: Any, before: int) -> None:
+def clear_tallies(tallies: Any, trie_nodes: Any, before: int) -> None:
     """Before rows expire: a tally could not take them out afterwards."""
     for slot in range(len(tallies)):
         for tally in tallies[slot]:
             if tally.first < before:
-                clear(twigs, tally)
+                clear(trie_nodes, tally)

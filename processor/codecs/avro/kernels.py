@@ -35,11 +35,11 @@ _HIGH_BITS = np.uint64(0x8080808080808080)
 
 
 @inline
-def _long(octets: Any, start: int) -> tuple[int, int]:
+def _long(raw_bytes: Any, start: int) -> tuple[int, int]:
     """The position after it, and its value."""
     zigzag = np.uint64(0)
     for place in range(10):
-        byte = byte_at(octets, start + place)
+        byte = byte_at(raw_bytes, start + place)
         zigzag |= np.uint64(byte & 0x7F) << np.uint64(7 * place)
         if byte < 0x80 and (place < 9 or byte < 2):
             return start + place + 1, wide(zigzag >> np.uint64(1)) ^ -wide(zigzag & np.uint64(1))
@@ -49,32 +49,36 @@ def _long(octets: Any, start: int) -> tuple[int, int]:
 
 
 @inline
-def _is_utf8(octets: Any, at: int, end: int) -> bool:
+def _is_utf8(raw_bytes: Any, at: int, end: int) -> bool:
     while at < end:
-        if not word_at(octets, at, 8) & _HIGH_BITS:
+        if not word_at(raw_bytes, at, 8) & _HIGH_BITS:
             at += 8
-        elif byte_at(octets, at) < 0x80:
+        elif byte_at(raw_bytes, at) < 0x80:
             at += 1
         else:
-            at, code = read_utf8(octets, at)
+            at, code = read_utf8(raw_bytes, at)
             if at > end or not is_character(code):
                 return False
     return True
 
 
 @inline
-def _value(octets: Any, start: int, end: int, step: Any, limits: Any) -> tuple[int, int, int]:
+def _value(raw_bytes: Any, start: int, end: int, step: Any, limits: Any) -> tuple[int, int, int]:
     """The position after a value, its mark and its cell. ODD unless the value is of the step's kind."""
     op, kind = step.op, step.kind
     if op == SYMBOL:
         return start if kind in (SKIPPED, STR) else ODD, TEXT, step.argument
     if op == BOOLEAN:
-        return start + 1 if kind in (SKIPPED, BOOL) and byte_at(octets, start) < 2 else ODD, BIT, byte_at(octets, start)
+        return (
+            start + 1 if kind in (SKIPPED, BOOL) and byte_at(raw_bytes, start) < 2 else ODD,
+            BIT,
+            byte_at(raw_bytes, start),
+        )
     if op in (SINGLE, DOUBLE):
-        bits = wide(word_at(octets, start, 8))
+        bits = wide(word_at(raw_bytes, start, 8))
         number, after = (from_float32(bits), start + 4) if op == SINGLE else (as_float(bits), start + 8)
         return after if kind in (SKIPPED, FLOAT) else ODD, WORD if abs(number) < np.inf else NULL, as_bits(number)
-    at, whole = (start, step.argument) if op == FIXED else _long(octets, start)
+    at, whole = (start, step.argument) if op == FIXED else _long(raw_bytes, start)
     if at == ODD:
         return ODD, NULL, 0
     if op == TIMESTAMP or (op == LONG and kind >= TIME):
@@ -86,20 +90,20 @@ def _value(octets: Any, start: int, end: int, step: Any, limits: Any) -> tuple[i
             WORD,
             as_bits(float(whole)) if kind == FLOAT else whole,
         )
-    if not 0 <= whole <= end - at or (op == STRING and not _is_utf8(octets, at, at + whole)):
+    if not 0 <= whole <= end - at or (op == STRING and not _is_utf8(raw_bytes, at, at + whole)):
         return ODD, NULL, 0
     fits = kind == SKIPPED or (op == STRING and (kind == STR or kind >= TIME) and whole <= limits.text_bytes)
     return at + whole if fits else ODD, TEXT, at << 32 | whole
 
 
 @inline
-def _next_item(octets: Any, start: int, left: Any, index: int) -> tuple[int, bool]:
+def _next_item(raw_bytes: Any, start: int, left: Any, index: int) -> tuple[int, bool]:
     """Also tells whether there is one. They come in blocks, and one with a negative count gives its size too."""
     at = start
     if left[index] == 0:
-        at, count = _long(octets, at)
+        at, count = _long(raw_bytes, at)
         if count < 0:
-            at, _ = _long(octets, at)
+            at, _ = _long(raw_bytes, at)
         if abs(count) < 0:  # It has overflowed.
             return ODD, False
         left[index] = abs(count)
@@ -110,7 +114,15 @@ def _next_item(octets: Any, start: int, left: Any, index: int) -> tuple[int, boo
 
 @kernel
 def scan(
-    octets: Any, bounds: Any, entries: Any, steps: Any, all_limits: Any, left: Any, marks: Any, cells: Any, taken: Any
+    raw_bytes: Any,
+    bounds: Any,
+    entries: Any,
+    steps: Any,
+    all_limits: Any,
+    left: Any,
+    marks: Any,
+    cells: Any,
+    taken: Any,
 ) -> tuple[int, int]:
     """Each message lies between two `bounds`. `entries` has the id and the first step of each known schema.
 
@@ -121,7 +133,7 @@ def scan(
     for message in range(len(taken)):
         start, end, prefix = bounds[message], bounds[message + 1], 0
         for place in range(PREFIX_BYTES):
-            prefix = prefix << 8 | byte_at(octets, start + place)
+            prefix = prefix << 8 | byte_at(raw_bytes, start + place)
         at, index, text = start + PREFIX_BYTES, wide(GIVE_UP), 0
         for entry in entries:
             index = entry[1] if entry[0] == prefix else index
@@ -129,13 +141,13 @@ def scan(
             step = steps[index]
             following = step.next
             if step.op == CHOICE:
-                at, branch = _long(octets, at)
+                at, branch = _long(raw_bytes, at)
                 following = following + branch if 0 <= branch < step.argument else GIVE_UP
             elif step.op == ITEMS:
-                at, has_more = _next_item(octets, at, left, index)
+                at, has_more = _next_item(raw_bytes, at, left, index)
                 following = step.argument if has_more else following
             elif step.op != JUMP:
-                at, mark, cell = _value(octets, at, end, step, limits)
+                at, mark, cell = _value(raw_bytes, at, end, step, limits)
                 if step.kind != SKIPPED:
                     marks[step.slot, message], cells[step.slot, message] = mark, cell
                     text += cell & 0xFFFFFFFF if mark == TEXT else 0

@@ -52,18 +52,18 @@ class AvroScanner:
             return None, np.empty(0, np.int64)
         present = [payload or b"" for payload in payloads]
         # Writable, as JSON's are, so that numba compiles the kernel which they share only once.
-        octets = np.frombuffer(bytearray().join([self._program.symbols, *present, PADDING]), np.uint8)
+        raw_bytes = np.frombuffer(bytearray().join([self._program.symbols, *present, PADDING]), np.uint8)
         bounds = np.fromiter(map(len, [self._program.symbols, *present]), np.int64).cumsum()
         taken, (entries, steps) = np.empty(len(payloads), np.int64), self._arrays
-        if len(octets) > MAX_BATCH_BYTES:
+        if len(raw_bytes) > MAX_BATCH_BYTES:
             return None, taken[:0]
         shape = len(self._slots.leaves), len(payloads)
         marks, cells, left = np.zeros(shape, np.uint8), np.empty(shape, np.int64), np.zeros(len(steps), np.int64)
         limits = self._slots.limits(now_us)
-        rows, text_bytes = kernels.scan(octets, bounds, entries, steps, limits, left, marks, cells, taken)
+        rows, text_bytes = kernels.scan(raw_bytes, bounds, entries, steps, limits, left, marks, cells, taken)
         if rows < len(payloads) and self._learn(present):
             return self.scan(payloads, now_us)
-        return self._slots.events(octets, marks, cells, taken[:rows], text_bytes, now_us)
+        return self._slots.events(raw_bytes, marks, cells, taken[:rows], text_bytes, now_us)
 
     def _learn(self, payloads: list[bytes]) -> bool:
         """Whether these have a schema that can be followed from now on."""

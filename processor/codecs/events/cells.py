@@ -30,7 +30,7 @@ def is_usable(marks: Any, message: int, size: int, limits: Any) -> Any:
 
 
 @kernel
-def gather(octets: Any, marks: Any, cells: Any, taken: Any, columns: Any, out: Any, places: Any) -> None:
+def gather(raw_bytes: Any, marks: Any, cells: Any, taken: Any, columns: Any, out: Any, places: Any) -> None:
     """Writes a column for each slot and mark in `columns`, with nulls for other marks.
 
     Each one's `places` are its null count, and where its validity, its values, its text and its end lie.
@@ -51,9 +51,9 @@ def gather(octets: Any, marks: Any, cells: Any, taken: Any, columns: Any, out: A
                 nulls += 1 - is_valid
                 if mark == TEXT:
                     start, size = cell >> 32, cell & 0xFFFFFFFF
-                    copy_block(octets, start, out, to)
+                    copy_block(raw_bytes, start, out, to)
                     for done in range(BLOCK, size, BLOCK):
-                        copy_block(octets, start + done, out, to + done)
+                        copy_block(raw_bytes, start + done, out, to + done)
                     to += size
                     put_word(out, values_at + 4 * row + 4, to - text_at)  # The next offset overwrites half of it.
                 elif mark == WORD:

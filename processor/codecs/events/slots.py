@@ -65,20 +65,22 @@ class Slots:
         key_slot = self.leaves[spec.key or spec.time][1]
         return np.array([(MAX_MESSAGE_BYTES, MAX_TEXT_BYTES, *times, key_slot)], kernels.LIMITS)
 
-    def events(self, octets: Any, marks: Any, cells: Any, taken: Any, text_bytes: int, now_us: int) -> Scanned:
+    def events(self, raw_bytes: Any, marks: Any, cells: Any, taken: Any, text_bytes: int, now_us: int) -> Scanned:
         if not len(taken):
             return None, taken
-        table, doubtful = self._table(self._arrays(octets, marks, cells, taken, text_bytes), _latest_event_us(now_us))
+        table, doubtful = self._table(
+            self._arrays(raw_bytes, marks, cells, taken, text_bytes), _latest_event_us(now_us)
+        )
         if doubtful:
             sure = np.delete(np.arange(len(taken)), doubtful)
             return table.take(sure) if len(sure) else None, taken[sure]
         return table, taken
 
-    def _arrays(self, octets: Any, marks: Any, cells: Any, taken: Any, text_bytes: int) -> list[pa.Array | None]:
+    def _arrays(self, raw_bytes: Any, marks: Any, cells: Any, taken: Any, text_bytes: int) -> list[pa.Array | None]:
         """One for each of the kernel's columns, or None where that has only nulls."""
         rows, places = len(taken), np.empty((len(self._columns), 5), np.int64)
         out = np.empty(len(places) * (rows * 8 + rows // 8 + 32) + text_bytes + BLOCK, np.uint8)
-        kernels.gather(octets, marks, cells, taken, self._columns, out, places)
+        kernels.gather(raw_bytes, marks, cells, taken, self._columns, out, places)
         part, arrays = pa.py_buffer(out).slice, list[pa.Array | None]()
         for (mark, kind), (nulls, validity, values, text, end) in zip(self._layouts, places.tolist(), strict=True):
             if nulls == rows:

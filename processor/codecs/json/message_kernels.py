@@ -44,20 +44,20 @@ _SPACES = sum(1 << byte for byte in b" \t\n\r")
 
 
 @inline
-def _after_space(octets: Any, at: int) -> int:
-    while byte_at(octets, at) <= 0x20 and _SPACES >> byte_at(octets, at) & 1:
+def _after_space(raw_bytes: Any, at: int) -> int:
+    while byte_at(raw_bytes, at) <= 0x20 and _SPACES >> byte_at(raw_bytes, at) & 1:
         at += 1
     return at
 
 
 @routine
-def _look_up(octets: Any, start: int, size: int, members: Any, names: Any, holder: int) -> int:
+def _look_up(raw_bytes: Any, start: int, size: int, members: Any, names: Any, holder: int) -> int:
     low, high = members[holder].first, members[holder].end
     while low < high:
         middle = (low + high) >> 1
         order, place = size - members[middle].name_size, 0
         while order == 0 and place < size:
-            order = byte_at(octets, start + place) - byte_at(names, members[middle].name_at + place)
+            order = byte_at(raw_bytes, start + place) - byte_at(names, members[middle].name_at + place)
             place += 1
         if order == 0:
             return wide(middle)
@@ -66,47 +66,47 @@ def _look_up(octets: Any, start: int, size: int, members: Any, names: Any, holde
 
 
 @inline
-def _name(octets: Any, start: int, members: Any, names: Any, holder: int, guess: Any) -> tuple[int, int]:
+def _name(raw_bytes: Any, start: int, members: Any, names: Any, holder: int, guess: Any) -> tuple[int, int]:
     """The position after a name's colon, and its member."""
     if guess.holder == holder and guess.size:
         for same in range(0, guess.size, BLOCK):
-            run = equal_run(octets, start + same, guess.at + same)
+            run = equal_run(raw_bytes, start + same, guess.at + same)
             if same + run >= guess.size:
                 return start + guess.size, guess.member
             if run < BLOCK:
                 break
-    quote = _after_space(octets, start)
-    if byte_at(octets, quote) != QUOTE:
+    quote = _after_space(raw_bytes, start)
+    if byte_at(raw_bytes, quote) != QUOTE:
         return ODD, UNDECLARED
-    end, size = read_text(octets, quote + 1)
+    end, size = read_text(raw_bytes, quote + 1)
     if end == ODD:
         return ODD, UNDECLARED
-    colon = _after_space(octets, end)
-    if byte_at(octets, colon) != _COLON:
+    colon = _after_space(raw_bytes, end)
+    if byte_at(raw_bytes, colon) != _COLON:
         return ODD, UNDECLARED
-    member = _look_up(octets, quote + 1, size, members, names, holder)
+    member = _look_up(raw_bytes, quote + 1, size, members, names, holder)
     if end == quote + size + 2:  # Or else unescaping has changed these bytes.
         guess.holder, guess.at, guess.size, guess.member = holder, start, colon + 1 - start, member
     return colon + 1, member
 
 
 @inline
-def _scalar(octets: Any, start: int, kind: int, limits: Any) -> tuple[int, int, int]:
+def _scalar(raw_bytes: Any, start: int, kind: int, limits: Any) -> tuple[int, int, int]:
     """The position after a value, its mark and its cell. ODD unless the value is of the kind, or null."""
     is_time = kind >= TIME
-    if byte_at(octets, start) == QUOTE:
-        end, size = read_text(octets, start + 1)
+    if byte_at(raw_bytes, start) == QUOTE:
+        end, size = read_text(raw_bytes, start + 1)
         fits = kind == SKIPPED or (((kind == STR) | is_time) and size <= limits.text_bytes)
         return end if fits else ODD, TEXT, (start + 1) << 32 | size
-    if byte_at(octets, start) > _OPEN_LIST:
-        word = wide(word_at(octets, start, 4))
+    if byte_at(raw_bytes, start) > _OPEN_LIST:
+        word = wide(word_at(raw_bytes, start, 4))
         if word == _NULL:
             return start + 4, NULL, 0
         is_true = wide(word == _TRUE)
-        is_bool = is_true or (word == _FALS and byte_at(octets, start + 4) == _LOWER_E)
+        is_bool = is_true or (word == _FALS and byte_at(raw_bytes, start + 4) == _LOWER_E)
         return start + 5 - is_true if is_bool and (kind == SKIPPED) | (kind == BOOL) else ODD, BIT, is_true
-    is_negative = byte_at(octets, start) == MINUS
-    end, digits, power, is_integer = read_number(octets, start + is_negative)
+    is_negative = byte_at(raw_bytes, start) == MINUS
+    end, digits, power, is_integer = read_number(raw_bytes, start + is_negative)
     if kind == SKIPPED or end == ODD:
         return end, NULL, 0
     if is_integer and is_negative and digits == 0:  # Parsers differ on whether -0 has a sign.
@@ -126,7 +126,7 @@ def _scalar(octets: Any, start: int, kind: int, limits: Any) -> tuple[int, int, 
 
 @kernel
 def scan(
-    octets: Any,
+    raw_bytes: Any,
     members: Any,
     names: Any,
     all_limits: Any,
@@ -144,8 +144,8 @@ def scan(
     for message in range(len(taken)):
         at, member, depth, turn, text = start, wide(ROOT), 0, 0, 0
         while at != ODD:
-            at = _after_space(octets, at)
-            byte, kind, slot = byte_at(octets, at), members[member].kind, members[member].slot
+            at = _after_space(raw_bytes, at)
+            byte, kind, slot = byte_at(raw_bytes, at), members[member].kind, members[member].slot
             if kind == REFUSED or (kind != SKIPPED and marks[slot, message] != ABSENT):
                 break
             if byte | 0x20 == _OPEN_OBJECT:  # Or a list.
@@ -153,16 +153,16 @@ def scan(
                     break
                 holders[depth] = member if byte == _OPEN_OBJECT else IN_LIST
                 at, depth, mark, cell = at + 1, depth + 1, NULL, 0
-                is_inside = byte_at(octets, _after_space(octets, at)) | 0x20 != _CLOSE_OBJECT
+                is_inside = byte_at(raw_bytes, _after_space(raw_bytes, at)) | 0x20 != _CLOSE_OBJECT
             else:
-                at, mark, cell = _scalar(octets, at, kind, limits)
+                at, mark, cell = _scalar(raw_bytes, at, kind, limits)
                 is_inside = False
             if kind != SKIPPED:
                 marks[slot, message], cells[slot, message] = mark, cell
                 text += cell & 0xFFFFFFFF if mark == TEXT else 0
             while not is_inside and depth and at != ODD:  # Closes what ends here, up to a comma.
-                at = _after_space(octets, at)
-                byte = byte_at(octets, at)
+                at = _after_space(raw_bytes, at)
+                byte = byte_at(raw_bytes, at)
                 is_inside = byte == _COMMA
                 is_end = byte == (_CLOSE_LIST if holders[depth - 1] == IN_LIST else _CLOSE_OBJECT)
                 at, depth = at + 1 if is_inside | is_end else ODD, depth - is_end
@@ -170,14 +170,14 @@ def scan(
                 break
             member = UNDECLARED
             if holders[depth - 1] != IN_LIST:
-                at, member = _name(octets, at, members, names, holders[depth - 1], guesses[turn & GUESSES - 1])
+                at, member = _name(raw_bytes, at, members, names, holders[depth - 1], guesses[turn & GUESSES - 1])
                 turn += 1
-        end = start if at == ODD else _after_space(octets, at)
-        is_whole = at != ODD and depth == 0 and byte_at(octets, end) == 0
+        end = start if at == ODD else _after_space(raw_bytes, at)
+        is_whole = at != ODD and depth == 0 and byte_at(raw_bytes, end) == 0
         if is_whole and is_usable(marks, message, end - start, limits):
             taken[count] = message
             count, all_text = count + 1, all_text + text
-        while byte_at(octets, end):
+        while byte_at(raw_bytes, end):
             end += 1
         start = end + 1
     return count, all_text, start

@@ -28,18 +28,18 @@ class Scanner:
         self._slot_count = int(self._members["slot"].max()) + 1
 
     def scan(self, payloads: Sequence[bytes | None], now_us: int) -> Scanned:
-        octets, taken = _joined(payloads), np.empty(len(payloads), np.int64)
-        if len(octets) > MAX_BATCH_BYTES:
+        raw_bytes, taken = _joined(payloads), np.empty(len(payloads), np.int64)
+        if len(raw_bytes) > MAX_BATCH_BYTES:
             return None, taken[:0]
         shape = self._slot_count, len(payloads)
         marks, cells = np.zeros(shape, np.uint8), np.empty(shape, np.int64)
         guesses, holders = np.zeros(kernels.GUESSES, kernels.GUESS), np.empty(MAX_DEPTH, np.int64)
         rows, text_bytes, end = kernels.scan(
-            octets, self._members, self._names, self._slots.limits(now_us), guesses, holders, marks, cells, taken
+            raw_bytes, self._members, self._names, self._slots.limits(now_us), guesses, holders, marks, cells, taken
         )
-        if end != len(octets) - len(PADDING):  # A message has a zero byte of its own, so it was read as two.
+        if end != len(raw_bytes) - len(PADDING):  # A message has a zero byte of its own, so it was read as two.
             return self.scan([None if b"\0" in (payload or b"") else payload for payload in payloads], now_us)
-        return self._slots.events(octets, marks, cells, taken[:rows], text_bytes, now_us)
+        return self._slots.events(raw_bytes, marks, cells, taken[:rows], text_bytes, now_us)
 
     def columns(self, table: pa.Table) -> dict[str, Any] | None:
         """Scanned events as Parser.parse would give them: values by path, without the paths that have none."""

@@ -23,34 +23,34 @@ _LOWEST_CODE = np.array([0, 0x80, 0x800, 0x10000])  # By the number of UTF-8 byt
 
 
 @inline
-def read_text(octets: Any, start: int) -> tuple[int, int]:
+def read_text(raw_bytes: Any, start: int) -> tuple[int, int]:
     """From after the opening quote. Also gives the size of the text, which is unescaped where it lies."""
     at = start
-    while plain_run(octets, at) == BLOCK:
+    while plain_run(raw_bytes, at) == BLOCK:
         at += BLOCK
-    at += plain_run(octets, at)
-    if byte_at(octets, at) == QUOTE:
+    at += plain_run(raw_bytes, at)
+    if byte_at(raw_bytes, at) == QUOTE:
         return at + 1, at - start
-    at, end = _rest_of_text(octets, at)
+    at, end = _rest_of_text(raw_bytes, at)
     return at, end - start
 
 
 @routine
-def _rest_of_text(octets: Any, at: int) -> tuple[int, int]:
+def _rest_of_text(raw_bytes: Any, at: int) -> tuple[int, int]:
     to = at
-    while byte_at(octets, at) != QUOTE:
-        code = byte_at(octets, at)
+    while byte_at(raw_bytes, at) != QUOTE:
+        code = byte_at(raw_bytes, at)
         if 0x20 <= code < 0x80 and code != BACKSLASH:
-            octets[to] = code
+            raw_bytes[to] = code
             at, to = at + 1, to + 1
             continue
-        at, code = _escape(octets, at) if code == BACKSLASH else read_utf8(octets, at)
+        at, code = _escape(raw_bytes, at) if code == BACKSLASH else read_utf8(raw_bytes, at)
         if not is_character(code):
             return ODD, to
         more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
-        octets[to] = (0xFF80 >> more | code >> 6 * more) if more else code
+        raw_bytes[to] = (0xFF80 >> more | code >> 6 * more) if more else code
         for place in range(1, more + 1):
-            octets[to + place] = 0x80 | code >> 6 * (more - place) & 0x3F
+            raw_bytes[to + place] = 0x80 | code >> 6 * (more - place) & 0x3F
         to += more + 1
     return at + 1, to
 
@@ -61,55 +61,55 @@ def is_character(code: int) -> Any:
 
 
 @routine
-def _escape(octets: Any, at: int) -> tuple[int, int]:
+def _escape(raw_bytes: Any, at: int) -> tuple[int, int]:
     """Also gives the character, which is not positive if there is none."""
-    if byte_at(octets, at + 1) != LOWER_U:
-        return at + 2, _ESCAPED[byte_at(octets, at + 1)]
+    if byte_at(raw_bytes, at + 1) != LOWER_U:
+        return at + 2, _ESCAPED[byte_at(raw_bytes, at + 1)]
     high = low = 0
     for place in range(2, 6):
-        high = high << 4 | _HEX[byte_at(octets, at + place)]
-        low = low << 4 | _HEX[byte_at(octets, at + place + 6)]
+        high = high << 4 | _HEX[byte_at(raw_bytes, at + place)]
+        low = low << 4 | _HEX[byte_at(raw_bytes, at + place + 6)]
     is_pair = high >> 10 == 0xD800 >> 10 and low >> 10 == 0xDC00 >> 10
-    if is_pair and byte_at(octets, at + 6) == BACKSLASH and byte_at(octets, at + 7) == LOWER_U:
+    if is_pair and byte_at(raw_bytes, at + 6) == BACKSLASH and byte_at(raw_bytes, at + 7) == LOWER_U:
         return at + 12, 0x10000 + ((high & 0x3FF) << 10 | low & 0x3FF)
     return at + 6, high
 
 
 @routine
-def read_utf8(octets: Any, at: int) -> tuple[int, int]:
+def read_utf8(raw_bytes: Any, at: int) -> tuple[int, int]:
     """Like _escape, for a character of two to four bytes."""
-    first = byte_at(octets, at)
+    first = byte_at(raw_bytes, at)
     more = 1 + (first >= 0xE0) + (first >= 0xF0)
     code, is_valid = first & 0x3F >> more, 0xC0 <= first < 0xF8
     for place in range(at + 1, at + more + 1):
-        is_valid &= byte_at(octets, place) >> 6 == 2
-        code = code << 6 | byte_at(octets, place) & 0x3F
+        is_valid &= byte_at(raw_bytes, place) >> 6 == 2
+        code = code << 6 | byte_at(raw_bytes, place) & 0x3F
     return at + more + 1, code if is_valid and code >= _LOWEST_CODE[more] else ODD
 
 
 @inline
-def _digits(octets: Any, start: int, value: int) -> tuple[int, int]:
+def _digits(raw_bytes: Any, start: int, value: int) -> tuple[int, int]:
     """Appends one or more digits to a value."""
     at = start
-    while ZERO <= byte_at(octets, at) <= ZERO + 9:
-        value = value * 10 + (byte_at(octets, at) - ZERO) if value < TOO_LONG // 10 else TOO_LONG
+    while ZERO <= byte_at(raw_bytes, at) <= ZERO + 9:
+        value = value * 10 + (byte_at(raw_bytes, at) - ZERO) if value < TOO_LONG // 10 else TOO_LONG
         at += 1
     return at if at > start else ODD, value
 
 
 @inline
-def read_number(octets: Any, start: int) -> tuple[int, int, int, bool]:
+def read_number(raw_bytes: Any, start: int) -> tuple[int, int, int, bool]:
     """From after the sign. Also gives its digits, their power of ten, and whether it is spelt as an integer."""
-    whole_end, digits = _digits(octets, start, wide(0))
-    if whole_end == ODD or (whole_end > start + 1 and byte_at(octets, start) == ZERO):
+    whole_end, digits = _digits(raw_bytes, start, wide(0))
+    if whole_end == ODD or (whole_end > start + 1 and byte_at(raw_bytes, start) == ZERO):
         return ODD, 0, 0, False
     at, power = whole_end, 0
-    if byte_at(octets, at) == POINT:
-        at, digits = _digits(octets, at + 1, digits)
+    if byte_at(raw_bytes, at) == POINT:
+        at, digits = _digits(raw_bytes, at + 1, digits)
         power = whole_end + 1 - at
-    if at != ODD and byte_at(octets, at) | 0x20 == LOWER_E:
-        sign = byte_at(octets, at + 1)
-        at, exponent = _digits(octets, at + 1 + ((sign == MINUS) | (sign == PLUS)), wide(0))
+    if at != ODD and byte_at(raw_bytes, at) | 0x20 == LOWER_E:
+        sign = byte_at(raw_bytes, at + 1)
+        at, exponent = _digits(raw_bytes, at + 1 + ((sign == MINUS) | (sign == PLUS)), wide(0))
         power += (exponent if exponent < 1 << 40 else 1 << 40) * (-1 if sign == MINUS else 1)
     return at, digits, power, at == whole_end
 

@@ -14,7 +14,7 @@ CHUNK_ROWS = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class InputChunk:
     raw: RawEvents
     numbers: NDArray[np.int64]  # Each row's number, as the person who looks for it will count.
     names: list[str]  # The columns that there are, read or not.
@@ -42,9 +42,9 @@ def places_of(wanted: list[str], names: list[str], owner: object, keep_all: bool
     return places
 
 
-def chunk_of(batch: pa.RecordBatch, first_number: int, names: list[str], places: dict[str, int]) -> Chunk:
+def chunk_of(batch: pa.RecordBatch, first_number: int, names: list[str], places: dict[str, int]) -> InputChunk:
     columns = {name: batch[names[place]] for name, place in places.items()}
-    return Chunk(RawEvents(len(batch), columns), np.arange(first_number, first_number + len(batch)), names)
+    return InputChunk(RawEvents(len(batch), columns), np.arange(first_number, first_number + len(batch)), names)
 
 
 def at_least_one(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:

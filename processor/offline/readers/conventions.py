@@ -11,7 +11,7 @@ from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import SourceSpec, Type
 from f3.processor.codecs.events.columns import Values, typed_column
 from f3.processor.codecs.events.rows import shown
-from f3.processor.offline.readers.chunks import Chunk
+from f3.processor.offline.readers.chunks import InputChunk
 from f3.processor.offline.readers.spellings import COMMA, POINT, number_readings, time_readings
 
 READERS = {"int": number_readings, "float": number_readings, "time": time_readings}
@@ -48,13 +48,13 @@ def local_kind(cells: Values) -> Type | None:
 class Conventions:
     """Of one file. `ahead` is its chunks once more, read only as far as it takes to settle an ambiguous cell."""
 
-    def __init__(self, name: object, kinds: Mapping[str, Type], time_unit: str, ahead: Iterable[Chunk]) -> None:
+    def __init__(self, name: object, kinds: Mapping[str, Type], time_unit: str, ahead: Iterable[InputChunk]) -> None:
         self._name, self._kinds, self._time_unit, self._ahead = name, kinds, time_unit, iter(ahead)
         # By column: each convention that is the only one to read some cell, with that cell.
         self._shown: dict[str, dict[str, str]] = {column: {} for column in kinds}
         self._is_first, self._has_looked = True, False
 
-    def applied(self, chunk: Chunk) -> Chunk:
+    def applied(self, chunk: InputChunk) -> InputChunk:
         """The chunk with its numbers and times made plain. Raises F3Error for one that stays ambiguous."""
         columns = dict(chunk.raw.columns)
         texts = self._texts(chunk)
@@ -77,11 +77,11 @@ class Conventions:
                 columns[name] = pc.coalesce(plain.take(pc.index_in(cells, spelt)), cells)
         return replace(chunk, raw=replace(chunk.raw, columns=columns))
 
-    def expects_commas(self, chunk: Chunk) -> bool:
+    def expects_commas(self, chunk: InputChunk) -> bool:
         """Whether the file, as far as it has been read, is of a kind that has decimal commas."""
         return chunk.delimiter == ";" or any(COMMA in each for each in self._shown.values())
 
-    def _texts(self, chunk: Chunk) -> dict[str, pa.Array]:
+    def _texts(self, chunk: InputChunk) -> dict[str, pa.Array]:
         columns = chunk.raw.columns.items()
         return {name: cells for name, cells in columns if name in self._kinds and isinstance(cells, pa.StringArray)}
 
@@ -90,7 +90,7 @@ class Conventions:
             if len(readings := READERS[self._kinds[name]](text)) == 1:
                 self._shown[name].setdefault(next(iter(readings)), text)
 
-    def _plain(self, name: str, text: str, chunk: Chunk) -> str:
+    def _plain(self, name: str, text: str, chunk: InputChunk) -> str:
         read = READERS[self._kinds[name]]
         readings = read(text)
         if len(set(readings.values())) < 2:

@@ -15,7 +15,7 @@ from pyarrow import csv as arrow_csv
 
 from f3.artifacts.errors import F3Error
 from f3.processor.codecs.events.rows import RawEvents, shown
-from f3.processor.offline.readers.chunks import Chunk, at_least_one, places_of
+from f3.processor.offline.readers.chunks import InputChunk, at_least_one, places_of
 
 BLOCK_BYTES = 2 << 20  # A row may not be longer.
 MAX_LINES_ABOVE = 20
@@ -23,7 +23,9 @@ DELIMITERS = ",;\t|"
 NOT_UTF8 = "is not UTF-8 text; save it as CSV UTF-8"
 
 
-def csv_chunks(path: Path, opened: Callable[[], pa.NativeFile], wanted: list[str], keep_all: bool) -> Iterator[Chunk]:
+def csv_chunks(
+    path: Path, opened: Callable[[], pa.NativeFile], wanted: list[str], keep_all: bool
+) -> Iterator[InputChunk]:
     """Rows are numbered as in a spreadsheet. Cells lose their outer spaces, and an empty one is null."""
     above, (line, delimiter, names) = _header(path, opened().read(BLOCK_BYTES), wanted, keep_all)
     stream = opened()
@@ -43,9 +45,9 @@ def csv_chunks(path: Path, opened: Callable[[], pa.NativeFile], wanted: list[str
         if not is_data.all():
             columns = {name: column.filter(is_data) for name, column in columns.items()}
         raw = RawEvents(int(is_data.sum()), columns)
-        yield Chunk(raw, numbers[is_data], names, cells.take_ragged(), delimiter=delimiter)
+        yield InputChunk(raw, numbers[is_data], names, cells.take_ragged(), delimiter=delimiter)
     if ragged := cells.take_ragged():
-        yield Chunk(RawEvents(0, {}), np.arange(0), names, ragged)
+        yield InputChunk(RawEvents(0, {}), np.arange(0), names, ragged)
     if final_cell.endswith((b"\n", b"\r")) and delimiter.encode() in final_cell:
         raise F3Error(f"{path}, row {final_number}: a quote is never closed and swallows the rest; close it")
 

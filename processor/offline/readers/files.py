@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.codecs.events.parsing import names_holding
-from f3.processor.offline.readers.chunks import CHUNK_ROWS, Chunk, at_least_one, chunk_of, places_of
+from f3.processor.offline.readers.chunks import CHUNK_ROWS, InputChunk, at_least_one, chunk_of, places_of
 from f3.processor.offline.readers.conventions import Conventions, spelt_columns
 from f3.processor.offline.readers.csv_files import csv_chunks
 from f3.processor.offline.readers.jsonl_files import jsonl_chunks
@@ -59,7 +59,7 @@ def data_files(paths: Iterable[Path]) -> list[Path]:
 
 def file_chunks(
     path: Path, paths: list[str], advance: Advance = unwatched, spec: SourceSpec | None = None, keep_all: bool = False
-) -> Generator[Chunk, None, None]:
+) -> Generator[InputChunk, None, None]:
     """Reads the columns that may hold the field paths, or all. Advances by the file's bytes.
 
     Given the source, it reads a CSV file's numbers and times as a spreadsheet wrote them.
@@ -99,7 +99,7 @@ def file_chunks(
 
 def _parquet_chunks(
     path: Path, handle: pa.NativeFile, wanted: list[str], keep_all: bool, advance: Advance
-) -> Iterator[Chunk]:
+) -> Iterator[InputChunk]:
     file = pq.ParquetFile(handle, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=1 << 20)
     schema, done = file.schema_arrow, 0
     names = schema.names

@@ -9,7 +9,7 @@ from f3.artifacts.graph.schema import ID, TIME, SourceSpec, list_of
 from f3.processor.codecs.events.limits import MAX_TEXT_BYTES, SECONDS_ADVICE, seem_to_be_seconds
 from f3.processor.codecs.events.parsing import names_holding
 from f3.processor.codecs.events.rows import Rows, shown
-from f3.processor.offline.readers.chunks import Chunk
+from f3.processor.offline.readers.chunks import InputChunk
 from f3.processor.offline.readers.spellings import number_readings
 
 MAX_EXAMPLES = 5
@@ -52,7 +52,7 @@ class Findings:
         self._parsed = 0
         self._in_seconds: list[str] | None = None
 
-    def note_chunk(self, chunk: Chunk, rejects: dict[int, str]) -> None:
+    def note_chunk(self, chunk: InputChunk, rejects: dict[int, str]) -> None:
         self._names = self._names or chunk.names
         self._parsed += chunk.raw.count - len(chunk.raw.rejects)
         self.rows += chunk.raw.count + len(chunk.skipped)
@@ -60,7 +60,7 @@ class Findings:
         for number, reason in sorted([*chunk.skipped, *numbered]):
             self.skipped.add(number, reason)
 
-    def note_rows(self, chunk: Chunk, rows: Rows, spec: SourceSpec) -> None:
+    def note_rows(self, chunk: InputChunk, rows: Rows, spec: SourceSpec) -> None:
         self.note_chunk(chunk, rows.rejects)
         for path, misfits in rows.misfits.items():
             for position, value in misfits:

@@ -10,10 +10,10 @@ from f3.artifacts.errors import F3Error
 from f3.processor.codecs.events.columns import Values
 from f3.processor.codecs.events.parsing import names_holding
 from f3.processor.codecs.events.rows import RawEvents
-from f3.processor.offline.readers.chunks import CHUNK_ROWS, Chunk, at_least_one, chunk_of, places_of
+from f3.processor.offline.readers.chunks import CHUNK_ROWS, InputChunk, at_least_one, chunk_of, places_of
 
 
-def frame_chunks(frame: Any, paths: list[str]) -> Iterator[Chunk]:
+def frame_chunks(frame: Any, paths: list[str]) -> Iterator[InputChunk]:
     """Rows are numbered from 0."""
     wanted = names_holding(paths)
     library = {kind.__module__.partition(".")[0] for kind in type(frame).__mro__}
@@ -32,7 +32,7 @@ def frame_chunks(frame: Any, paths: list[str]) -> Iterator[Chunk]:
         done += len(batch)
 
 
-def _pandas_chunks(frame: Any, wanted: list[str]) -> Iterator[Chunk]:
+def _pandas_chunks(frame: Any, wanted: list[str]) -> Iterator[InputChunk]:
     if levels := [name for name in frame.index.names if name in wanted and name not in frame.columns]:
         frame = frame.reset_index(levels)
     names = list(map(str, frame.columns))
@@ -40,7 +40,7 @@ def _pandas_chunks(frame: Any, wanted: list[str]) -> Iterator[Chunk]:
     for start in range(0, max(len(frame), 1), CHUNK_ROWS):
         rows = frame.iloc[start : start + CHUNK_ROWS]
         columns = {name: _series_values(rows.iloc[:, place]) for name, place in places.items()}
-        yield Chunk(RawEvents(len(rows), columns), np.arange(start, start + len(rows)), names)
+        yield InputChunk(RawEvents(len(rows), columns), np.arange(start, start + len(rows)), names)
 
 
 def _series_values(series: Any) -> Values:

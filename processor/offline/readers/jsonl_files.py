@@ -16,7 +16,7 @@ from f3.processor.codecs.events.limits import MAX_MESSAGE_BYTES
 from f3.processor.codecs.events.parsing import Columns, Parser, Rejects, Unreadable, names_holding, parse_json
 from f3.processor.codecs.events.rows import RawEvents
 from f3.processor.codecs.events.values import LATEST_US
-from f3.processor.offline.readers.chunks import Chunk
+from f3.processor.offline.readers.chunks import InputChunk
 
 if TYPE_CHECKING:
     from f3.processor.codecs.json.scanner import Scanner
@@ -27,7 +27,7 @@ LINES_PER_ODD_LINE = 500  # With fewer, the chunks that odd lines cut cost more 
 
 def jsonl_chunks(
     path: Path, stream: pa.NativeFile, paths: list[str] | None, spec: SourceSpec | None = None
-) -> Iterator[Chunk]:
+) -> Iterator[InputChunk]:
     """Rows are numbered by line. Blank lines are no rows. Faster if given the source whose paths these are."""
     parser, scanner, first_number = Parser(paths or []), None, 1
     if spec is not None:
@@ -52,7 +52,7 @@ def jsonl_chunks(
                 if name not in columns and json.dumps(name).encode() in block:
                     columns[name] = [None] * len(some)
             if some:
-                yield Chunk(RawEvents(len(some), columns, rejects), numbers[run], names, lines=some)
+                yield InputChunk(RawEvents(len(some), columns, rejects), numbers[run], names, lines=some)
 
 
 def _runs(lines: list[bytes], scanner: "Scanner | None") -> Iterator[tuple[slice, Columns | None]]:

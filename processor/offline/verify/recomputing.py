@@ -1,4 +1,4 @@
-"""Recomputes one era's sampled vectors: in the journal's order, as workers do, then in time order, as backfill does."""
+"""Recomputes a plan period's vectors: in the journal's order, as workers do, then in time order, as backfill does."""
 
 import tempfile
 from collections import deque
@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.graph.checking import make_node
 from f3.artifacts.graph.schema import ID, TIME
-from f3.planner.batches import Duty, Events, Ints, Vectors
+from f3.planner.batches import Assignment, Events, Ints, Vectors
 from f3.planner.compile.history import Gaps, warm_from
 from f3.planner.compile.plan import build_plan
 from f3.planner.opcodes import NEVER
@@ -21,15 +21,15 @@ from f3.processor.codecs.events.columns import arrow_schema
 from f3.processor.codecs.vectors.binary_form import Floats
 from f3.processor.codecs.vectors.codec import text_keys
 from f3.processor.codecs.vectors.spans import offsets_of
-from f3.processor.journal.sequencer import Step
-from f3.processor.offline.history import History
-from f3.processor.offline.verify.plan_periods import Era, are_among
+from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.offline.history import SortedEvents
+from f3.processor.offline.verify.plan_periods import PlanPeriod, are_among
 from f3.processor.offline.verify.report import Cells, Report
 from f3.processor.offline.verify.sample import Trigger
 from f3.processor.task.replay import ROW, Replay
-from f3.processor.task.state import Recipe, State
+from f3.processor.task.state import State, StateSpec
 
-EVERY_VECTOR = Duty(np.ones(1, bool), np.zeros(1, np.int64))
+EVERY_VECTOR = Assignment(np.ones(1, bool), np.zeros(1, np.int64))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +43,11 @@ class Recomputation:
     """Takes from `waiting` the served vectors that it finds an event for."""
 
     def __init__(
-        self, era: Era, waiting: dict[Trigger, list[Floats]], trimmed_until_us: dict[str, int], report: Report
+        self, period: PlanPeriod, waiting: dict[Trigger, list[Floats]], trimmed_until_us: dict[str, int], report: Report
     ) -> None:
-        self._era, self._waiting, self._report = era, waiting, report
+        self._period, self._waiting, self._report = period, waiting, report
         self._times = np.unique(np.array([trigger.time_us for trigger in waiting], np.int64))
-        self._plan = build_plan(era.lineup)
+        self._plan = build_plan(period.feature_set)
         [self._pass] = self._plan.passes
         self._trimmed = trimmed_until_us
         trimmed = {topic: Gaps(until_us) for topic, until_us in trimmed_until_us.items()}
@@ -58,35 +58,35 @@ class Recomputation:
         self._checked = np.zeros(self._pass.width, np.int64)
         self._rows = 0
 
-    def run(self, steps: Iterator[Step]) -> None:
+    def run(self, micro_batches: Iterator[MicroBatch]) -> None:
         with ExitStack() as stack:
             # Duplicates are gone before the events get there, so their ids need not be kept.
             sources = {topic: spec.model_copy(update={"id": None}) for topic, spec in self._plan.sources.items()}
-            folder, state = Path(tempfile.gettempdir()), State(Recipe(self._plan, self._era.loads), self._trimmed)
-            histories = {topic: stack.enter_context(History(spec, folder)) for topic, spec in sources.items()}
-            for step in steps:
-                self._replay(state, step, histories)
+            folder, state = Path(tempfile.gettempdir()), State(StateSpec(self._plan, self._period.loads), self._trimmed)
+            histories = {topic: stack.enter_context(SortedEvents(spec, folder)) for topic, spec in sources.items()}
+            for micro_batch in micro_batches:
+                self._replay(state, micro_batch, histories)
             del state
             self._pair_the_rest()
             if self._pairs:
                 self._compare_in_time_order(histories)
-        for name, checked in zip(self._era.layout.names, self._checked.tolist(), strict=True):
+        for name, checked in zip(self._period.layout.names, self._checked.tolist(), strict=True):
             self._report.checked[name] += checked
             self._report.trimmed[name] += self._rows - checked
 
-    def _replay(self, state: State, step: Step, histories: dict[str, History]) -> None:
-        on, in_era = self._pass.topic, step.served.offset in self._era.activations
+    def _replay(self, state: State, micro_batch: MicroBatch, histories: dict[str, SortedEvents]) -> None:
+        on, in_period = self._pass.topic, micro_batch.served.offset in self._period.activations
         first_row, batch = histories[on].rows, {}
-        for topic, events in state.sift(step).batch.items():
-            batch[topic] = self._relevant(topic, events, may_trigger=in_era and topic == on)
+        for topic, events in state.drop_duplicates(micro_batch).by_topic.items():
+            batch[topic] = self._relevant(topic, events, may_trigger=in_period and topic == on)
             histories[topic].add_decoded(batch[topic].table.select(arrow_schema(histories[topic].spec).names))
-        for vectors in state.run(replace(step, batch=batch), EVERY_VECTOR):
-            rows = first_row + np.searchsorted(batch[on].order, vectors.order)
-            warm = warm_from(self._pass.needs, self._pass.width, step.gaps)
+        for vectors in state.run(replace(micro_batch, by_topic=batch), EVERY_VECTOR):
+            rows = first_row + np.searchsorted(batch[on].seq, vectors.seq)
+            warm = warm_from(self._pass.needs, self._pass.width, micro_batch.gaps)
             for trigger, row, values in zip(self._triggers(vectors), rows.tolist(), _split(vectors), strict=True):
                 if trigger in self._waiting:
                     self._match(trigger, _Replayed(row, values.copy(), warm))
-        state.expire(step.frontiers, NEVER)
+        state.expire(micro_batch.watermarks, NEVER)
 
     def _relevant(self, topic: str, events: Events, may_trigger: bool) -> Events:
         """Those that a sampled vector can see. Only those at its very time are computed."""
@@ -95,10 +95,10 @@ class Recomputation:
         if self._plan.sources[topic].key is None:
             kept &= times >= self._times[0] - self._plan.retention_us(topic)
         triggers = are_among(times, self._times) & may_trigger & (True if events.triggers is None else events.triggers)
-        return Events(events.table.filter(kept), events.order[kept], triggers[kept])
+        return Events(events.table.filter(kept), events.seq[kept], triggers[kept])
 
     def _triggers(self, vectors: Vectors) -> Iterator[Trigger]:
-        events, nothing = vectors.events, [None] * len(vectors.order)
+        events, nothing = vectors.events, [None] * len(vectors.seq)
         ids = [id or None for id in events[ID].to_pylist()] if ID in events.column_names else nothing
         keys = text_keys(vectors.layout, events).to_pylist() if vectors.layout.key else nothing
         return map(Trigger, events[TIME].to_pylist(), ids, keys, _counts(vectors).tolist())
@@ -127,29 +127,31 @@ class Recomputation:
 
     def _pair(self, trigger: Trigger, served: Floats, replayed: _Replayed) -> None:
         whole = trigger.time_us >= self._whole_from
-        wrong = self._report.compare("unexplained", self._era.layout.names, trigger, served, replayed.values, whole)
+        wrong = self._report.compare("unexplained", self._period.layout.names, trigger, served, replayed.values, whole)
         self._pairs[replayed.row] = trigger, served, whole & ~wrong & (trigger.time_us >= replayed.warm_from)
         self._report.vectors += 1
         self._checked += whole * trigger.rows
         self._rows += trigger.rows
 
-    def _compare_in_time_order(self, histories: dict[str, History]) -> None:
-        for vectors in Replay(_from_time(self._era.lineup, int(self._times[0])), histories).vectors(column_major=False):
+    def _compare_in_time_order(self, histories: dict[str, SortedEvents]) -> None:
+        for vectors in Replay(_from_time(self._period.feature_set, int(self._times[0])), histories).vectors(
+            column_major=False
+        ):
             for row, values in zip(vectors.events[ROW].to_pylist(), _split(vectors), strict=True):
                 if row in self._pairs:
                     trigger, served, right = self._pairs[row]
-                    self._report.compare("late", self._era.layout.names, trigger, served, values, right)
+                    self._report.compare("late", self._period.layout.names, trigger, served, values, right)
 
 
-def _from_time(lineup: Lineup, time_us: int) -> Lineup:
+def _from_time(feature_set: FeatureSet, time_us: int) -> FeatureSet:
     """Earlier events count, but trigger nothing."""
-    [model] = lineup.models.values()
+    [model] = feature_set.models.values()
     where = make_node("le", (make_node("const", (), ("time", time_us)), make_node("event_time", (), (model.on,))))
-    return replace(lineup, models={model.name: model.model_copy(update={"where": (where,)})})
+    return replace(feature_set, models={model.name: model.model_copy(update={"where": (where,)})})
 
 
 def _counts(vectors: Vectors) -> Ints:
-    return np.ones(len(vectors.order), np.int64) if vectors.counts is None else vectors.counts
+    return np.ones(len(vectors.seq), np.int64) if vectors.counts is None else vectors.counts
 
 
 def _split(vectors: Vectors) -> Iterator[Floats]:

@@ -12,7 +12,7 @@ from f3.processor.offline.verify.sample import Trigger
 
 Cells = NDArray[np.bool_]
 Cause = Literal["late", "unexplained"]
-# One step of a float32: a sum that is added up in another order may round the other way.
+# One micro-batch of a float32: a sum that is added up in another order may round the other way.
 TOLERANCE = 2.0**-23
 
 

@@ -8,10 +8,10 @@ from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import TIME
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.base import Base, read_base
-from f3.processor.journal.sequencer import Step
+from f3.processor.journal.sequencer import MicroBatch
 from f3.processor.kafka.reading import Follower, MissingOffset
 from f3.processor.kafka.topics import Topics
-from f3.processor.offline.verify.plan_periods import find_eras, journal_steps
+from f3.processor.offline.verify.plan_periods import find_periods, journal_micro_batches
 from f3.processor.offline.verify.recomputing import Recomputation
 from f3.processor.offline.verify.report import Report
 from f3.processor.offline.verify.sample import read_sample
@@ -31,16 +31,16 @@ def verify(
     base = read_base(settings)
     stored = base.to_bytes()
 
-    def steps(purpose: str) -> Iterator[Step]:
+    def micro_batches(purpose: str) -> Iterator[MicroBatch]:
         start = Base.from_bytes(stored) if base.sequencer.offset else Base()
-        return journal_steps(settings, start, end, stage(purpose, end - base.sequencer.offset))
+        return journal_micro_batches(settings, start, end, stage(purpose, end - base.sequencer.offset))
 
     times = {layout: np.array([trigger.time_us for trigger in own]) for layout, own in sample.vectors.items()}
     try:
-        for era in find_eras(steps("Finding plans"), model, times) if times else ():
-            waiting = sample.vectors[era.layout]
-            recomputation = Recomputation(era, waiting, base.trimmed_until_us, report)
-            recomputation.run(steps(f"Recomputing version {era.layout.model_version}"))
+        for period in find_periods(micro_batches("Finding plans"), model, times) if times else ():
+            waiting = sample.vectors[period.layout]
+            recomputation = Recomputation(period, waiting, base.trimmed_until_us, report)
+            recomputation.run(micro_batches(f"Recomputing version {period.layout.model_version}"))
     except MissingOffset as error:
         raise F3Error(f"the journal was trimmed while it was being read ({error}); run f3 verify again") from None
     # An event that outlived its record in the base counts, but no longer says which plan it met.

@@ -11,7 +11,7 @@ from f3.artifacts.graph.schema import ID, TIME, list_of
 from f3.planner.batches import Vectors
 from f3.processor.codecs.events.columns import TIMESTAMP, arrow_schema
 from f3.processor.codecs.events.limits import MAX_LIST_ITEMS
-from f3.processor.offline.history import History
+from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.job import Job
 from f3.processor.offline.sorting import Sorter
 from f3.processor.offline.writers.stacking import TALL_ROWS, Matrix, stacked
@@ -24,7 +24,7 @@ _SEQUENCE, _VALUES = "$sequence", "$values"
 class VectorRows:
     """`leading` makes the columns before the features, from the triggering events: one for each row."""
 
-    def __init__(self, job: Job, triggers: History, leading: Callable[[pa.Table], pa.Table] | None = None) -> None:
+    def __init__(self, job: Job, triggers: SortedEvents, leading: Callable[[pa.Table], pa.Table] | None = None) -> None:
         self._job, self._triggers = job, triggers
         self._columns = {} if leading else _event_columns(job)
         self._leading = leading or self._named

@@ -6,13 +6,13 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact
-from f3.processor.releases.checks.executor import Lane
+from f3.processor.releases.checks.executor import CheckExecutor
 from f3.processor.releases.checks.shadows import run_shadows
 from f3.processor.releases.checks.trials import run_trials
 from f3.processor.releases.queue.queue import Ticket
 from f3.processor.releases.records import Figures
 from f3.processor.releases.review.budget import check_alone
-from f3.processor.releases.review.review import Comparison, Proposal, Trial, TrialResult
+from f3.processor.releases.review.review import Comparison, Review, Trial, TrialResult
 from f3.processor.settings import Settings
 
 TRIALS_AT_ONCE = 2_000
@@ -29,7 +29,7 @@ class _Compared:
 
 
 @dataclass(frozen=True)
-class Findings:
+class CheckResults:
     trial: TrialResult
     figures: list[Figures]
 
@@ -37,8 +37,10 @@ class Findings:
 class Checks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.trials: Lane[Trial, TrialResult] = Lane("trials", partial(run_trials, settings=settings), TRIALS_AT_ONCE)
-        self.shadows: Lane[list[Comparison], list[Figures]] = Lane(
+        self.trials: CheckExecutor[Trial, TrialResult] = CheckExecutor(
+            "trials", partial(run_trials, settings=settings), TRIALS_AT_ONCE
+        )
+        self.shadows: CheckExecutor[list[Comparison], list[Figures]] = CheckExecutor(
             "shadows", partial(run_shadows, settings=settings), SHADOWS_AT_ONCE
         )
         self._tried: WeakKeyDictionary[Ticket, TrialResult] = WeakKeyDictionary()
@@ -51,29 +53,29 @@ class Checks:
     def holds(self, ticket: Ticket) -> bool:
         return ticket in self.trials or ticket in self.shadows
 
-    def findings(self, ticket: Ticket, proposal: Proposal, rank: float) -> Findings | None:
+    def findings(self, ticket: Ticket, review: Review, rank: float) -> CheckResults | None:
         """None if a check is still to run, which it then will. Raises InvalidArtifact if it is too costly to try."""
-        trial = self._tried.get(ticket) if proposal.needs_trial else TrialResult()
+        trial = self._tried.get(ticket) if review.needs_trial else TrialResult()
         if trial is None:
-            assert proposal.artifact is not None
-            if isinstance(proposal.artifact, FeatureArtifact):
-                check_alone(proposal.artifact, self._settings)  # First, as trying it would hold up the lane.
-            self.trials.add(ticket, rank, Trial(proposal.artifact, tuple(proposal.sources.values())))
+            assert review.artifact is not None
+            if isinstance(review.artifact, FeatureArtifact):
+                check_alone(review.artifact, self._settings)  # First, as trying it would hold up the executor.
+            self.trials.add(ticket, rank, Trial(review.artifact, tuple(review.sources.values())))
             return None
-        if trial.refusal or not proposal.comparisons:
-            return Findings(trial, [])
+        if trial.refusal or not review.comparisons:
+            return CheckResults(trial, [])
         known = self._compared.get(ticket.submission, _Compared()).figures
-        wanted = {comparison.key: comparison for comparison in proposal.comparisons}
+        wanted = {comparison.key: comparison for comparison in review.comparisons}
         if unknown := [comparison for key, comparison in wanted.items() if key not in known]:
             self.shadows.add(ticket, rank, unknown)
             return None
-        return Findings(trial, [known[key] for key in wanted])
+        return CheckResults(trial, [known[key] for key in wanted])
 
     def start(self, still_queued: set[Ticket] | None = None) -> None:
-        for lane in (self.trials, self.shadows):
+        for executor in (self.trials, self.shadows):
             if still_queued is not None:
-                lane.keep_only(still_queued)
-            lane.start()
+                executor.keep_only(still_queued)
+            executor.start()
 
     def collect(self) -> bool:
         """Returns whether any check has ended. Raises Unreachable if its events could not be read."""

@@ -7,7 +7,7 @@ from f3.artifacts.catalogue.artifact import FeatureArtifact
 from f3.artifacts.durations import UNITS_US
 from f3.artifacts.graph.nodes import Node, inputs_first
 from f3.artifacts.graph.operations import OPERATIONS
-from f3.planner.compile.history import Gaps, Need
+from f3.planner.compile.history import Gaps, HistoryNeed
 from f3.planner.compile.terms import Reach
 from f3.planner.opcodes import NEVER
 from f3.processor.reports import SourceCoverage
@@ -42,7 +42,7 @@ class Coverage:
             return Covered(topic, reach, 0.0, 0)
         paths = frozenset([*(path for path, _ in keys), *(read.path for node in operands for read in node.reads)])
         gaps = Gaps(-NEVER if seen.trimmed_until_us is None else seen.trimmed_until_us, seen.missing_until_us)
-        warm_from_us = Need(topic, paths, Reach(reach, delay_us, hop_us)).warm_from_us(gaps)
+        warm_from_us = HistoryNeed(topic, paths, Reach(reach, delay_us, hop_us)).warm_from_us(gaps)
         known_from_us = max(seen.first_us, warm_from_us - reach)
         share = min(1.0, max(0.0, (seen.latest_us - known_from_us) / reach))
         return Covered(topic, reach, share, max(0, warm_from_us - seen.latest_us))

@@ -11,7 +11,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-class Lane(Generic[Job, Result]):
+class CheckExecutor(Generic[Job, Result]):
     """Runs one batch at a time, of the most urgent jobs. Only `check` runs on the other thread."""
 
     def __init__(self, name: str, check: Callable[[list[Job]], list[Result]], batch_size: int) -> None:
@@ -41,7 +41,7 @@ class Lane(Generic[Job, Result]):
             self._future = self._thread.submit(self._check, list(self._running.values()))
 
     def finished(self) -> list[tuple[Ticket, Job, Result]]:
-        """The results of a batch that has ended. If it raised, so does this, and the lane forgets its jobs."""
+        """The results of a batch that has ended. If it raised, so does this, and the executor forgets its jobs."""
         if self._future is None or not self._future.done():
             return []
         future, running, self._future, self._running = self._future, self._running, None, {}

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.nodes import Node
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.codecs.decoder import Decoded, Decoder
 from f3.processor.codecs.registry import Registry
 from f3.processor.kafka.clients import Unreachable
-from f3.processor.releases.checks.samples import Tails
+from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.settings import Settings
 
 Item = TypeVar("Item")
@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 Sample = Mapping[SourceSpec, Decoded]
 
 
-def decoded_tails(tails: Tails, sources: Iterable[SourceSpec], settings: Settings) -> Sample:
+def decoded_tails(tails: TopicTails, sources: Iterable[SourceSpec], settings: Settings) -> Sample:
     """Raises F3Error if a topic or its schemas cannot be read."""
     registry, now_us = Registry(settings), time.time_ns() // 1000
     return {spec: Decoder(spec, registry).decode(tails.of(spec.topic), now_us) for spec in sources}
@@ -36,7 +36,7 @@ def probe(on: SourceSpec, each: str | None, where: tuple[Node, ...] | None = Non
 
 def servable(features: Iterable[FeatureArtifact], model: ModelArtifact, sample: Sample) -> list[FeatureArtifact]:
     by_label = {feature.label: feature for feature in features}
-    return Lineup(by_label, {}, {spec.topic: spec for spec in sample}).features_of(model)
+    return FeatureSet(by_label, {}, {spec.topic: spec for spec in sample}).features_of(model)
 
 
 def values_of(features: list[FeatureArtifact], model: ModelArtifact, sample: Sample) -> Iterator[NDArray[np.float32]]:
@@ -46,8 +46,8 @@ def values_of(features: list[FeatureArtifact], model: ModelArtifact, sample: Sam
 
         by_label = {feature.label: feature for feature in features}
         listing = model.model_copy(update={"features": tuple(by_label)})
-        lineup = Lineup(by_label, {model.name: listing}, {spec.topic: spec for spec in sample})
-        for vectors in run_tables(lineup, {spec.topic: decoded.table for spec, decoded in sample.items()}):
+        feature_set = FeatureSet(by_label, {model.name: listing}, {spec.topic: spec for spec in sample})
+        for vectors in run_tables(feature_set, {spec.topic: decoded.table for spec, decoded in sample.items()}):
             yield vectors.values
 
 

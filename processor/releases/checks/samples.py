@@ -17,7 +17,7 @@ MAX_SAMPLE_BYTES = 128 << 20
 MAX_READ_SECONDS = 20.0
 
 
-class Tails:
+class TopicTails:
     """Reads each topic once, so that all the checks of one batch see the same events."""
 
     def __init__(self, settings: Settings, count: int) -> None:

@@ -11,7 +11,7 @@ from f3.artifacts.graph.schema import TIME
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.releases.checks.coverage import reach_us, spell_roughly
 from f3.processor.releases.checks.probing import Sample, decoded_tails, described, probe, servable, together, values_of
-from f3.processor.releases.checks.samples import Tails
+from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.checks.shifts import measure
 from f3.processor.releases.records import Figures
 from f3.processor.releases.review.budget import cpu_us_alone
@@ -26,7 +26,7 @@ NEGLIGIBLE_CPU_US = 0.5
 
 def run_shadows(jobs: list[list[Comparison]], settings: Settings) -> list[list[Figures]]:
     """Comparisons with the same trigger and sources share a plan. Raises only Unreachable."""
-    tails = Tails(settings, settings.shadow_events)
+    tails = TopicTails(settings, settings.shadow_events)
     groups: dict[tuple[object, ...], list[Comparison]] = {}
     for job in jobs:
         for one in job:
@@ -37,7 +37,7 @@ def run_shadows(jobs: list[list[Comparison]], settings: Settings) -> list[list[F
     return [[found[id(one)] for one in job] for job in jobs]
 
 
-def _compare(group: list[Comparison], tails: Tails, settings: Settings) -> list[Figures]:
+def _compare(group: list[Comparison], tails: TopicTails, settings: Settings) -> list[Figures]:
     model, sources = group[0].model, group[0].sources
     try:
         sample = decoded_tails(tails, sources, settings)

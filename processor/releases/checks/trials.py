@@ -15,7 +15,7 @@ from f3.processor.codecs.decoder import Decoded, Decoder
 from f3.processor.codecs.events.limits import SECONDS_ADVICE, seem_to_be_seconds
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.releases.checks.probing import Sample, decoded_tails, described, probe, servable, together, values_of
-from f3.processor.releases.checks.samples import Tails
+from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.review.review import Trial, TrialResult
 from f3.processor.settings import Settings
 
@@ -24,7 +24,7 @@ TRIAL_EVENTS = 2_000
 
 def run_trials(trials: list[Trial], settings: Settings) -> list[TrialResult]:
     """Those with the same sources share one plan. Raises only Unreachable."""
-    tails = Tails(settings, TRIAL_EVENTS)
+    tails = TopicTails(settings, TRIAL_EVENTS)
     groups: dict[tuple[SourceSpec, ...], list[Artifact]] = {}
     for trial in trials:
         groups.setdefault(trial.sources, []).append(trial.artifact)

@@ -12,7 +12,7 @@ from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, Artifact, ModelA
 from f3.artifacts.catalogue.catalogue import record_of
 from f3.artifacts.dsl.loading import Compiled, Problem
 from f3.artifacts.errors import F3Error, InvalidArtifact, choose_from
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 from f3.artifacts.graph.nodes import digest
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.kafka import clients
@@ -32,8 +32,10 @@ from f3.processor.releases.records import (
 )
 from f3.processor.settings import Settings
 
-if TYPE_CHECKING:  # With a service at work, a publish needs no desk, and loading one takes as long as a verdict.
-    from f3.processor.releases.queue.catalogue_writer import Desk
+if (
+    TYPE_CHECKING
+):  # With a service at work, a publish needs no catalogue writer, and loading one takes as long as a verdict.
+    from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 
 # Beyond this many, reading the catalogue is cheaper than queueing what it holds already.
 MANY_ARTIFACTS = 500
@@ -57,7 +59,7 @@ def publish(
     Raises F3Error if Kafka fails; what has been queued by then stays queued.
     """
     drafts = _requests(compiled, set(upgrade), set(revert), accept_shift)
-    with collector_paused(), ExitStack() as stack:
+    with gc_paused(), ExitStack() as stack:
         submission = _Submission(settings, stack, on_verdict, on_slow_trial)
         return submission.run(compiled, drafts)
 
@@ -118,7 +120,7 @@ class _Submission:
         self._producer = producer.result()
         self._verdicts: list[Verdict] = []
         self._outstanding: set[str] = set()
-        self._desk: Desk | None = None
+        self._writer: CatalogueWriter | None = None
 
     def run(self, compiled: Compiled, requests: dict[str, Request]) -> list[Verdict]:
         served = service_is_active(self._admin, self._settings)
@@ -139,20 +141,20 @@ class _Submission:
     def _without_unchanged(self, compiled: Compiled, requests: dict[str, Request], hold: bool) -> dict[str, Request]:
         from f3.processor.releases.review.review import Reviewer
 
-        desk = self._open_desk()
-        desk.hold() if hold else desk.catch_up()
-        reviewer = Reviewer(desk.serving)
+        writer = self._open_writer()
+        writer.hold() if hold else writer.catch_up()
+        reviewer = Reviewer(writer.serving)
         # These go through the queue even so: to stay in order, or to clear a rejection from the status.
-        unsettled = {ticket.name for ticket in desk.queue.tickets.values()} | desk.queue.rejections().keys()
+        unsettled = {ticket.name for ticket in writer.queue.tickets.values()} | writer.queue.rejections().keys()
         left: dict[str, Request] = {}
         for name, request in requests.items():
-            artifact, current = request.artifact, desk.serving.current(name)
+            artifact, current = request.artifact, writer.serving.current(name)
             follows = isinstance(artifact, ModelArtifact) and bool(left)
             with suppress(InvalidArtifact):
                 if current and name not in unsettled and not follows:
-                    proposal = reviewer.review(request, compiled.declared[name])
-                    if proposal.artifact is None and not proposal.registrations:
-                        notes = tuple(proposal.notes)
+                    review = reviewer.review(request, compiled.declared[name])
+                    if review.artifact is None and not review.registrations:
+                        notes = tuple(review.notes)
                         self._hear(Verdict(name=name, outcome="unchanged", version=current.version, notes=notes))
                         continue
             left[name] = request
@@ -190,15 +192,15 @@ class _Submission:
 
     def _work(self, follower: Follower | None, end: int | None) -> None:
         """Until this publish has its verdicts, and what others left in the queue before it has too."""
-        desk = self._open_desk()
-        desk.hold()
-        desk.catch_up()
-        if not desk.queue.tickets and not self._outstanding:
+        writer = self._open_writer()
+        writer.hold()
+        writer.catch_up()
+        if not writer.queue.tickets and not self._outstanding:
             return
         from f3.processor.releases.releaser import Releaser  # Brings in Arrow, which a service would spare us.
 
         slow_at = time.monotonic() + SLOW_TRIAL_SECONDS
-        with closing(Releaser(self._settings, desk, until=end or desk.queue.offset)) as releaser:
+        with closing(Releaser(self._settings, writer, until=end or writer.queue.offset)) as releaser:
             while self._outstanding or releaser.busy:
                 releaser.step(0.002)
                 if releaser.is_trying and time.monotonic() > slow_at:
@@ -228,11 +230,11 @@ class _Submission:
             self._verdicts.append(verdict)
         self._on_verdict(verdict)
 
-    def _open_desk(self) -> "Desk":
-        from f3.processor.releases.queue.catalogue_writer import Desk
+    def _open_writer(self) -> "CatalogueWriter":
+        from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 
-        self._desk = self._desk or self._stack.enter_context(Desk(self._settings))
-        return self._desk
+        self._writer = self._writer or self._stack.enter_context(CatalogueWriter(self._settings))
+        return self._writer
 
     def _write(self, records: Iterator[KeyValue] | list[KeyValue]) -> int:
         return write(self._producer, self._settings, self._topic, records)

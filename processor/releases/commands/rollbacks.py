@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact, Release
 from f3.artifacts.catalogue.catalogue import key_of, record_of
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import F3Error, InvalidArtifact, choose_from
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.kafka.reading import MissingTopic
-from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.records import KeyValue, Verdict, author, now_ms, some_of
-from f3.processor.releases.review.live_catalogue import Serving
+from f3.processor.releases.review.live_catalogue import LiveCatalogue
 from f3.processor.releases.review.pins import choose_pins
 from f3.processor.releases.review.registering import Registrar
 from f3.processor.releases.review.review import same_content
@@ -32,8 +32,8 @@ class Change:
 def rollback(settings: Settings, name: str, to: int | None = None) -> Change:
     """Makes an earlier version live again: by default, the one before. Does not wait for workers."""
 
-    def decide(desk: Desk) -> Change:
-        serving = desk.serving
+    def decide(writer: CatalogueWriter) -> Change:
+        serving = writer.serving
         target = _target(serving, name, to)
         release = Release(at_ms=now_ms(), by=author(), restores=target.version)
         restored = target.revised(version=serving.catalogue.next_version(name), release=release)
@@ -50,14 +50,14 @@ def rollback(settings: Settings, name: str, to: int | None = None) -> Change:
 def retire(settings: Settings, name: str) -> Change:
     """Stops serving a name, and clears its queued requests and its rejection. Does not wait for workers."""
 
-    def decide(desk: Desk) -> Change:
-        serving = desk.serving
+    def decide(writer: CatalogueWriter) -> Change:
+        serving = writer.serving
         if users := sorted(model.name for model in serving.pinning(name)):
             raise F3Error(f"{name} is in use by {some_of(users, 20)}; publish each without it, or retire it, first")
         if last := serving.catalogue.latest(name):
             release = Release(at_ms=now_ms(), by=author(), retires=True)
             return Change([last.revised(version=serving.catalogue.next_version(name), release=release)])
-        if desk.queue.verdict(name) or any(ticket.name == name for ticket in desk.queue.tickets.values()):
+        if writer.queue.verdict(name) or any(ticket.name == name for ticket in writer.queue.tickets.values()):
             return Change()
         if serving.is_retired(name):
             raise F3Error(f"{name} is retired already; f3 rollback {name} brings it back")
@@ -72,42 +72,42 @@ def unknown_name(name: str, known: Iterable[str]) -> F3Error:
     return F3Error(f"nothing called {name!r} was ever released; {choose_from(name, known)}")
 
 
-def _commit(settings: Settings, name: str, command: str, decide: Callable[[Desk], Change]) -> Change:
+def _commit(settings: Settings, name: str, command: str, decide: Callable[[CatalogueWriter], Change]) -> Change:
     try:
-        desk = Desk(settings)
+        writer = CatalogueWriter(settings)
     except MissingTopic:
         raise F3Error(
             f"nothing was ever published in the namespace {settings.namespace!r}; check F3_NAMESPACE"
         ) from None
-    with desk, collector_paused():
-        desk.hold()
+    with writer, gc_paused():
+        writer.hold()
         while True:
-            change = decide(desk)
+            change = decide(writer)
             queue: list[KeyValue] = []
             # Or a publish that was made before this would land after it, and undo it.
-            for ticket in (ticket for ticket in desk.queue.tickets.values() if ticket.name == name):
+            for ticket in (ticket for ticket in writer.queue.tickets.values() if ticket.name == name):
                 reason = f"{author()} withdrew it with {command}"
                 queue += ticket.records_of(
                     Verdict(name=name, submission=ticket.submission, outcome="rejected", reason=reason)
                 )
                 change.withdrawn += 1
             records = [record_of(entry) for entry in (*change.registrations, *change.artifacts)]
-            committed = desk.commit(records, [*queue, (f"verdict/{name}", None)])
+            committed = writer.commit(records, [*queue, (f"verdict/{name}", None)])
             if not committed:
-                desk.hold()
-            if committed or _was_written(desk, change):
-                change.offset = max((desk.artifacts.offsets[key_of(one)] + 1 for one in change.artifacts), default=0)
+                writer.hold()
+            if committed or _was_written(writer, change):
+                change.offset = max((writer.artifacts.offsets[key_of(one)] + 1 for one in change.artifacts), default=0)
                 return change
 
 
-def _was_written(desk: Desk, change: Change) -> bool:
+def _was_written(writer: CatalogueWriter, change: Change) -> bool:
     """A commit can succeed and its answer be lost. Deciding again would then go back twice."""
-    versions = desk.artifacts.catalogue.versions
+    versions = writer.artifacts.catalogue.versions
     found = ((one, versions.get(one.name, {}).get(one.version)) for one in change.artifacts)
     return any(written and written.release == one.release for one, written in found)
 
 
-def _target(serving: Serving, name: str, to: int | None) -> Artifact:
+def _target(serving: LiveCatalogue, name: str, to: int | None) -> Artifact:
     versions = {version.version: version for version in serving.versions(name)}
     if not versions:
         raise unknown_name(name, serving.catalogue.versions)
@@ -133,7 +133,7 @@ def _target(serving: Serving, name: str, to: int | None) -> Artifact:
     return versions[to]
 
 
-def _pins_what_was_undone(serving: Serving, artifact: Artifact) -> bool:
+def _pins_what_was_undone(serving: LiveCatalogue, artifact: Artifact) -> bool:
     for pin in artifact.features or () if isinstance(artifact, ModelArtifact) else ():
         name, _, number = pin.partition("@")
         live = serving.live.get(name)
@@ -142,7 +142,7 @@ def _pins_what_was_undone(serving: Serving, artifact: Artifact) -> bool:
     return False
 
 
-def _restore_feature(serving: Serving, restored: FeatureArtifact, settings: Settings) -> Change:
+def _restore_feature(serving: LiveCatalogue, restored: FeatureArtifact, settings: Settings) -> Change:
     registrar = Registrar(serving)
     sources = registrar.registering(restored.sources)
     change = Change([restored], registrar.changes(sources))
@@ -150,7 +150,7 @@ def _restore_feature(serving: Serving, restored: FeatureArtifact, settings: Sett
     if undone is None:
         serving.load.admit(restored, settings, all_in_one_model=bool(serving.listless))
         return change
-    lineup = Lineup(serving.features | {restored.label: restored}, {}, serving.sources | sources)
+    feature_set = FeatureSet(serving.features | {restored.label: restored}, {}, serving.sources | sources)
     alike = {version.label for version in serving.versions(restored.name) if same_content(version, restored)}
     for model in serving.pinning(restored.name):
         pins = model.features or ()
@@ -161,23 +161,23 @@ def _restore_feature(serving: Serving, restored: FeatureArtifact, settings: Sett
                 release=Release(at_ms=now_ms(), by=author()),
             )
             with suppress(InvalidArtifact):
-                lineup.features_of(moved)
+                feature_set.features_of(moved)
                 change.artifacts.append(moved)
                 continue
-        if next(f for f in lineup.features_of(model) if f.name == restored.name).graph != restored.graph:
+        if next(f for f in feature_set.features_of(model) if f.name == restored.name).graph != restored.graph:
             change.unmoved.append(model.name)
     return change
 
 
-def _once_pinned(serving: Serving, model: ModelArtifact, labels: set[str]) -> bool:
+def _once_pinned(serving: LiveCatalogue, model: ModelArtifact, labels: set[str]) -> bool:
     versions = serving.versions(model.name)
     return any(isinstance(one, ModelArtifact) and not labels.isdisjoint(one.features or ()) for one in versions)
 
 
-def _restore_model(serving: Serving, restored: ModelArtifact) -> Change:
+def _restore_model(serving: LiveCatalogue, restored: ModelArtifact) -> Change:
     pinned = {feature.label: feature for feature in choose_pins(restored, serving).features}
     registrar = Registrar(serving)
     specs = dict.fromkeys(spec for artifact in (restored, *pinned.values()) for spec in artifact.sources)
     sources = registrar.registering(specs)
-    Lineup(serving.features | pinned, {}, serving.sources | sources).features_of(restored)
+    FeatureSet(serving.features | pinned, {}, serving.sources | sources).features_of(restored)
     return Change([restored], registrar.changes(sources))

@@ -11,7 +11,7 @@ from f3.processor import metrics
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
 from f3.processor.releases.checks.trials import warm_up
-from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.election import Election
 from f3.processor.releases.queue.queue import Queue
 from f3.processor.releases.records import Outcome, Verdict, now_ms
@@ -27,36 +27,36 @@ def serve(settings: Settings, stop: Event, ready: Event) -> None:
         metrics.RELEASES.labels(outcome)  # At zero, so that its first rise can be seen.
     topics = Topics(settings)
     topics.ensure(topics.artifacts, topics.releases)
-    with Desk(settings) as desk:
-        desk.catch_up()
-        desk.serving.load  # noqa: B018  Publishers hand over their work once this process joins the group.
+    with CatalogueWriter(settings) as writer:
+        writer.catch_up()
+        writer.serving.load  # noqa: B018  Publishers hand over their work once this process joins the group.
         warm_up()
         gc.freeze()  # A full collection would walk the whole catalogue, in the middle of some release.
         with closing(Election(settings)) as election:
             log.info(
-                "standing by, with %d features and %d models live", len(desk.serving.live), len(desk.serving.models)
+                "standing by, with %d features and %d models live", len(writer.serving.live), len(writer.serving.models)
             )
             ready.set()
             while not stop.is_set():
                 try:
-                    desk.poll(0.05)
-                    _measure(desk.queue)
+                    writer.poll(0.05)
+                    _measure(writer.queue)
                     if election.is_won():
-                        _work(settings, desk, election, stop)
+                        _work(settings, writer, election, stop)
                 except clients.Unreachable as error:
                     log.warning("%s; trying again", error)
                     time.sleep(0.5)
 
 
-def _work(settings: Settings, desk: Desk, election: Election, stop: Event) -> None:
-    desk.hold()  # Also ends the transaction that a crashed service may have left open.
-    log.info("working the queue, which holds %d requests", len(desk.queue.tickets))
-    with closing(Releaser(settings, desk)) as releaser:
+def _work(settings: Settings, writer: CatalogueWriter, election: Election, stop: Event) -> None:
+    writer.hold()  # Also ends the transaction that a crashed service may have left open.
+    log.info("working the queue, which holds %d requests", len(writer.queue.tickets))
+    with closing(Releaser(settings, writer)) as releaser:
         while not stop.is_set() and election.is_won():
             _report(releaser.step())
-            _measure(desk.queue)
+            _measure(writer.queue)
             if not releaser.busy:
-                desk.serving.load  # noqa: B018  Worked out now, it will not delay the next request.
+                writer.serving.load  # noqa: B018  Worked out now, it will not delay the next request.
     log.info("no longer working the queue")
 
 

@@ -10,14 +10,14 @@ from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, pinned_na
 from f3.artifacts.catalogue.catalogue import key_of
 from f3.artifacts.durations import HOUR_US
 from f3.artifacts.errors import F3Error, InvalidArtifact
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import MissingTopic
 from f3.processor.kafka.topics import Topics
 from f3.processor.releases.checks.coverage import Coverage, Covered, spell_roughly
-from f3.processor.releases.checks.samples import Tails
+from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.commands.workers import is_running, read_workers
-from f3.processor.releases.queue.catalogue_writer import Desk
+from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.election import service_is_active
 from f3.processor.releases.records import Figures, now_ms
 from f3.processor.reports import WorkerReport
@@ -27,7 +27,7 @@ State = Literal["set aside", "rejected", "waiting", "checking", "queued", "warmi
 
 
 @dataclass
-class Standing:
+class NameStatus:
     """The state is that of the name's latest change. Whatever it is, `version` is what is served meanwhile."""
 
     name: str
@@ -45,26 +45,26 @@ class Standing:
 class Status:
     service: bool = False
     workers: list[WorkerReport] = field(default_factory=list)
-    names: dict[str, Standing] = field(default_factory=dict)
+    names: dict[str, NameStatus] = field(default_factory=dict)
     windows: Counter[Covered] = field(default_factory=Counter)  # How many live features have each.
     warnings: list[str] = field(default_factory=list)
 
 
 def read_status(settings: Settings) -> Status:
     status = Status(workers=read_workers(settings))
-    with suppress(MissingTopic), collector_paused(), closing(Desk(settings)) as desk:
-        desk.catch_up()
+    with suppress(MissingTopic), gc_paused(), closing(CatalogueWriter(settings)) as writer:
+        writer.catch_up()
         status.service = service_is_active(clients.admin(settings), settings)
-        _add_released(status, desk)
-        _add_requested(status, desk)
+        _add_released(status, writer)
+        _add_requested(status, writer)
     status.names = dict(sorted(status.names.items()))
-    status.warnings += _recent_leftovers(settings)
+    status.warnings += _recent_side_outputs(settings)
     return status
 
 
-def _recent_leftovers(settings: Settings) -> Iterator[str]:
+def _recent_side_outputs(settings: Settings) -> Iterator[str]:
     """Whoever wonders why events bring no vectors looks here first."""
-    topics, tails = Topics(settings), Tails(settings, 10)  # Several, as some offsets hold transactions' markers.
+    topics, tails = Topics(settings), TopicTails(settings, 10)  # Several, as some offsets hold transactions' markers.
     for topic, what in ((topics.dead_letters, "a dead letter"), (topics.late, "late")):
         with suppress(F3Error):  # A publisher need not have the right to read these topics.
             last = max(reversed(tails.of(topic)), key=lambda record: record.timestamp()[1], default=None)
@@ -80,8 +80,8 @@ def _recent_leftovers(settings: Settings) -> Iterator[str]:
                 )
 
 
-def _add_released(status: Status, desk: Desk) -> None:
-    serving = desk.serving
+def _add_released(status: Status, writer: CatalogueWriter) -> None:
+    serving = writer.serving
     running = [report for report in status.workers if is_running(report)]
     reached = min((report.catalogue_offset for report in running), default=None)
     warming = {label for report in running for label in report.warming}
@@ -91,42 +91,42 @@ def _add_released(status: Status, desk: Desk) -> None:
     status.warnings += sorted({reason for report in running for reason in report.unread})
     for name, versions in serving.catalogue.versions.items():
         current = serving.current(name)
-        standing = status.names[name] = _standing(current or versions[max(versions)], current is not None)
+        name_status = status.names[name] = _name_status(current or versions[max(versions)], current is not None)
         if isinstance(current, FeatureArtifact) and coverage and (windows := coverage.of(current)):
             status.windows.update(windows)
-            standing.covered = min(window.share for window in windows)
+            name_status.covered = min(window.share for window in windows)
             if null_for_us := max(window.null_for_us for window in windows):
-                standing.state = "warming"
-                standing.reason = f"null for {spell_roughly(null_for_us)} more: it needs history that was not kept"
+                name_status.state = "warming"
+                name_status.reason = f"null for {spell_roughly(null_for_us)} more: it needs history that was not kept"
         if current and current.label in warming:
-            standing.state, standing.reason = "warming", "the workers are computing it from history"
-        elif current and reached is not None and desk.artifacts.offsets[key_of(current)] >= reached:
-            standing.state, standing.reason = "warming", "not every worker has switched to it yet"
+            name_status.state, name_status.reason = "warming", "the workers are computing it from history"
+        elif current and reached is not None and writer.artifacts.offsets[key_of(current)] >= reached:
+            name_status.state, name_status.reason = "warming", "not every worker has switched to it yet"
     for model in serving.models.values():
         for pin in model.features or ():
             status.names[pinned_name(pin)].pins[model.name] = serving.features[pin].version
     for key, reason in serving.set_aside.items():
         kind, _, label = key.partition("/")
         name, _, number = label.partition("@") if kind in ("feature", "model") else (key, "", "")
-        standing = status.names.setdefault(name, Standing(name, "set aside"))
+        name_status = status.names.setdefault(name, NameStatus(name, "set aside"))
         # A later version, or a retirement, puts a bad record in the past.
         later = max(serving.catalogue.versions.get(name, [0]))
         if not (number.isdecimal() and len(number) < 10 and int(number) < later):
-            standing.state, standing.reason = "set aside", f"{key}: {reason}"
+            name_status.state, name_status.reason = "set aside", f"{key}: {reason}"
 
 
-def _standing(artifact: Artifact, is_served: bool) -> Standing:
+def _name_status(artifact: Artifact, is_served: bool) -> NameStatus:
     state: State = "live" if is_served else "retired"
-    return Standing(artifact.name, state, artifact.kind, artifact.version if is_served else None, artifact.owner)
+    return NameStatus(artifact.name, state, artifact.kind, artifact.version if is_served else None, artifact.owner)
 
 
-def _add_requested(status: Status, desk: Desk) -> None:
-    for name, verdict in desk.queue.rejections().items():
-        standing = status.names.setdefault(name, Standing(name, "rejected"))
-        standing.state, standing.reason, standing.figures = "rejected", verdict.reason, verdict.figures
-    for ticket in reversed(desk.queue.tickets.values()):
-        standing = status.names.setdefault(ticket.name, Standing(ticket.name, "queued"))
-        standing.state = "waiting" if ticket.is_waiting else "checking" if ticket.progress else "queued"
-        standing.reason, standing.figures = ticket.progress.reason if ticket.progress else "", ()
+def _add_requested(status: Status, writer: CatalogueWriter) -> None:
+    for name, verdict in writer.queue.rejections().items():
+        name_status = status.names.setdefault(name, NameStatus(name, "rejected"))
+        name_status.state, name_status.reason, name_status.figures = "rejected", verdict.reason, verdict.figures
+    for ticket in reversed(writer.queue.tickets.values()):
+        name_status = status.names.setdefault(ticket.name, NameStatus(ticket.name, "queued"))
+        name_status.state = "waiting" if ticket.is_waiting else "checking" if ticket.progress else "queued"
+        name_status.reason, name_status.figures = ticket.progress.reason if ticket.progress else "", ()
         with suppress(InvalidArtifact):
-            standing.kind = standing.kind or ticket.request.artifact.kind
+            name_status.kind = name_status.kind or ticket.request.artifact.kind

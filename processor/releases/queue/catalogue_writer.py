@@ -1,7 +1,7 @@
 """The one writer of the artifact topic, kept to one by Kafka's fencing.
 
-All writers share a transactional id, so `hold` fences whoever held the desk before, and ends their open
-transaction. What is then read is all there is: a commit succeeds only if nobody has held the desk since.
+All writers share a transactional id, so `hold` fences whoever held the catalogue writer before, and ends their open
+transaction. What is then read is all there is: a commit succeeds only if nobody has held the catalogue writer since.
 """
 
 import logging
@@ -18,7 +18,7 @@ from f3.processor.kafka.topics import ADMIN_TIMEOUT_SECONDS, Topics
 from f3.processor.kafka.writing import await_replies
 from f3.processor.releases.queue.queue import Queue
 from f3.processor.releases.records import PRODUCER_DEFAULTS, KeyValue
-from f3.processor.releases.review.live_catalogue import Serving
+from f3.processor.releases.review.live_catalogue import LiveCatalogue
 from f3.processor.settings import Settings
 
 # Another writer has come, or this one was away for so long that its transaction or id ran out.
@@ -37,20 +37,20 @@ _unheard = logging.getLogger("f3.releases.writer")
 _unheard.disabled = True
 
 
-class Desk:
+class CatalogueWriter:
     """The catalogue and the queue, and the right to change them. For one thread."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._topics = settings, Topics(settings)
         self.artifacts = CatalogueFollower(settings)
         self.queue = Queue(settings)
-        self._serving: Serving | None = None
+        self._serving: LiveCatalogue | None = None
         self._producer: Producer | None = None
         self._failures = 0
 
     @property
-    def serving(self) -> Serving:
-        self._serving = self._serving or Serving(self.artifacts.catalogue)
+    def serving(self) -> LiveCatalogue:
+        self._serving = self._serving or LiveCatalogue(self.artifacts.catalogue)
         return self._serving
 
     @property
@@ -72,7 +72,7 @@ class Desk:
             raise
 
     def hold(self) -> None:
-        """Takes the desk, unless this process has it, and reads everything that earlier holders wrote."""
+        """Takes the catalogue writer, unless this process has it, and reads everything that earlier holders wrote."""
         while not self._producer:
             if self._failures:
                 # At random, so that two writers do not go on fencing each other in step.
@@ -92,7 +92,7 @@ class Desk:
     ) -> bool:
         """Writes to both topics, all or nothing, and reads that back.
 
-        After False the desk is no longer held, and only reading the topics again tells what was written.
+        After False the catalogue writer is no longer held, and only reading the topics again tells what was written.
         """
         producer, self._producer = self._producer, None
         assert producer is not None, "hold the desk before deciding what to write"

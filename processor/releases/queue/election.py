@@ -1,6 +1,6 @@
 """Which release service works the queue, decided by a consumer group.
 
-The group only saves work and tells publishers that someone is there. Safety rests on the desk's fence.
+The group only saves work and tells publishers that someone is there. Safety rests on the catalogue writer's fence.
 """
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
@@ -50,4 +50,4 @@ class Election:
 
     def _on_assign(self, _: object, partitions: list[TopicPartition]) -> None:
         self._consumer.assign(partitions)
-        self._consumer.pause(partitions)  # The desk does the reading.
+        self._consumer.pause(partitions)  # The catalogue writer does the reading.

@@ -4,7 +4,7 @@ Both are bounded, so a request ages ahead of any that comes `MAX_OVERTAKE_SECOND
 """
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact
-from f3.processor.releases.review.live_catalogue import Serving
+from f3.processor.releases.review.live_catalogue import LiveCatalogue
 
 SECONDS_PER_IMPACT = 10  # The author's impact= is 0 to 10.
 SECONDS_PER_MODEL = 5
@@ -13,7 +13,7 @@ SECONDS_PER_RISK = 30
 MAX_OVERTAKE_SECONDS = 10 * SECONDS_PER_IMPACT + MAX_MODELS * SECONDS_PER_MODEL + 2 * SECONDS_PER_RISK
 
 
-def rank(artifact: Artifact, queued_ms: int, serving: Serving) -> float:
+def rank(artifact: Artifact, queued_ms: int, serving: LiveCatalogue) -> float:
     """Lower goes first."""
     if isinstance(artifact, FeatureArtifact):
         live = serving.live.get(artifact.name)

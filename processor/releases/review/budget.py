@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from f3.artifacts.catalogue.artifact import MAX_MODEL_WIDTH, FeatureArtifact
 from f3.artifacts.errors import InvalidArtifact
-from f3.planner.compile.cost import Bill, Cost
+from f3.planner.compile.cost import Cost, CostTotal
 from f3.processor.settings import Settings
 
 LIMITS = (
@@ -13,11 +13,11 @@ LIMITS = (
 )
 
 
-class Load:
+class BudgetUsage:
     """What the served features cost together, and how many columns they fill."""
 
     def __init__(self, features: Iterable[FeatureArtifact]) -> None:
-        self._bill = Bill()
+        self._total = CostTotal()
         self._widths: dict[str, int] = {}
         self._columns = 0
         self._refund = Cost()  # For the versions that admitted features replace.
@@ -25,7 +25,7 @@ class Load:
             self.add(feature)
 
     def add(self, feature: FeatureArtifact) -> None:
-        self._bill.add(feature)
+        self._total.add(feature)
         if wider := self._more_columns(feature):
             self._columns += wider
             self._widths[feature.name] = len(feature.graph)
@@ -40,16 +40,16 @@ class Load:
     ) -> None:
         """Adds the feature, or raises InvalidArtifact. Work that is done already is always admitted.
 
-        A change pays only for its growth. The Load of the next catalogue counts what is then really served.
+        A change pays only for its growth. The BudgetUsage of the next catalogue counts what is then really served.
         """
-        cost = self._bill.quote(feature)
-        growth = Bill().quote(feature) if replaces else cost
-        before = Bill().quote(replaces) if replaces else Cost()
+        cost = self._total.quote(feature)
+        growth = CostTotal().quote(feature) if replaces else cost
+        before = CostTotal().quote(replaces) if replaces else Cost()
         refunds = {}
         for measure, unit, setting in LIMITS:
             unpaid = getattr(cost, measure)
             more = min(unpaid, max(0.0, getattr(growth, measure) - getattr(before, measure)))
-            spent = getattr(self._bill.total, measure) - getattr(self._refund, measure)
+            spent = getattr(self._total.total, measure) - getattr(self._refund, measure)
             refunds[measure] = unpaid - more
             if unpaid and spent + more > (budget := getattr(settings, setting)):
                 raise InvalidArtifact(
@@ -70,7 +70,7 @@ class Load:
 
 
 def cpu_us_alone(feature: FeatureArtifact) -> float:
-    return Bill().quote(feature).cpu_us_per_event
+    return CostTotal().quote(feature).cpu_us_per_event
 
 
 def check_alone(feature: FeatureArtifact, settings: Settings) -> None:

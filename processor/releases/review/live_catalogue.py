@@ -6,20 +6,20 @@ from functools import cached_property
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact, pinned_name
 from f3.artifacts.catalogue.catalogue import Catalogue
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.schema import SourceSpec
-from f3.processor.releases.review.budget import Load
+from f3.processor.releases.review.budget import BudgetUsage
 
 
-class Serving:
+class LiveCatalogue:
     def __init__(self, catalogue: Catalogue) -> None:
-        lineup, self.set_aside = catalogue.resolve()
+        feature_set, self.set_aside = catalogue.resolve()
         self.catalogue = catalogue
-        self.features = dict(lineup.features)  # By label.
-        self.live = dict(lineup.live)  # By name.
-        self.models = dict(lineup.models)
-        self.sources = catalogue.registered | dict(lineup.sources)  # With those that nothing reads.
+        self.features = dict(feature_set.features)  # By label.
+        self.live = dict(feature_set.live)  # By name.
+        self.models = dict(feature_set.models)
+        self.sources = catalogue.registered | dict(feature_set.sources)  # With those that nothing reads.
         self.listless = [model for model in self.models.values() if model.features is None]
 
     def absorb(self, keys: Iterable[str]) -> bool:
@@ -46,8 +46,8 @@ class Serving:
         return True
 
     @cached_property
-    def load(self) -> Load:
-        return Load(self.features.values())
+    def load(self) -> BudgetUsage:
+        return BudgetUsage(self.features.values())
 
     def current(self, name: str) -> Artifact | None:
         return self.live.get(name) or self.models.get(name)
@@ -70,11 +70,11 @@ class Serving:
 
     def readers(self, feature: FeatureArtifact) -> list[ModelArtifact]:
         """Those, and the models with no list that can be given this live feature."""
-        alone = Lineup({feature.label: feature}, {}, self.sources)
+        alone = FeatureSet({feature.label: feature}, {}, self.sources)
         return self.pinning(feature.name) + [model for model in self.listless if alone.features_of(model)]
 
     def features_of(self, model: ModelArtifact) -> list[FeatureArtifact]:
-        return Lineup(self.features, {}, self.sources).features_of(model)
+        return FeatureSet(self.features, {}, self.sources).features_of(model)
 
     @cached_property
     def _pinning(self) -> dict[str, list[ModelArtifact]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact, pinned_name
 from f3.artifacts.errors import InvalidArtifact
 from f3.processor.releases.records import some_of
-from f3.processor.releases.review.live_catalogue import Serving
+from f3.processor.releases.review.live_catalogue import LiveCatalogue
 
 
 class Missing(InvalidArtifact):
@@ -24,7 +24,9 @@ class Pins:
     notes: list[str]
 
 
-def choose_pins(draft: ModelArtifact, serving: Serving, upgrade: Collection[str] = (), revert: bool = False) -> Pins:
+def choose_pins(
+    draft: ModelArtifact, serving: LiveCatalogue, upgrade: Collection[str] = (), revert: bool = False
+) -> Pins:
     """Raises Missing, or InvalidArtifact if the list can never be met."""
     chooser = _Chooser(draft.name, serving, set(upgrade), revert)
     chosen = {pin: chooser.choose(pin) for pin in draft.features or ()}
@@ -39,7 +41,7 @@ def choose_pins(draft: ModelArtifact, serving: Serving, upgrade: Collection[str]
 
 
 class _Chooser:
-    def __init__(self, name: str, serving: Serving, upgrade: set[str], revert: bool) -> None:
+    def __init__(self, name: str, serving: LiveCatalogue, upgrade: set[str], revert: bool) -> None:
         self._name, self._serving, self._upgrade, self._revert = name, serving, upgrade, revert
         live = serving.models.get(name)
         self._pinned = {pinned_name(pin): serving.features[pin] for pin in (live and live.features) or ()}

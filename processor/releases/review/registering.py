@@ -8,13 +8,13 @@ from f3.artifacts.catalogue.feature_set import trigger_path
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.releases.records import some_of
-from f3.processor.releases.review.live_catalogue import Serving
+from f3.processor.releases.review.live_catalogue import LiveCatalogue
 
 
 class Registrar:
     """Answers for one state of the catalogue, and remembers: a file's features all ask the same."""
 
-    def __init__(self, serving: Serving) -> None:
+    def __init__(self, serving: LiveCatalogue) -> None:
         self._serving = serving
         self._answers: dict[tuple[SourceSpec | None, SourceSpec], SourceSpec | str] = {}
 

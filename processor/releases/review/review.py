@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact, pinned_name
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.releases.records import Request
-from f3.processor.releases.review.live_catalogue import Serving
+from f3.processor.releases.review.live_catalogue import LiveCatalogue
 from f3.processor.releases.review.pins import choose_pins
 from f3.processor.releases.review.registering import Registrar
 
@@ -42,7 +42,7 @@ class Comparison:
 
 
 @dataclass
-class Proposal:
+class Review:
     artifact: Artifact | None  # With its pins chosen. None if that is what is live already.
     sources: dict[str, SourceSpec]  # The registration of its topics afterwards.
     registrations: list[SourceSpec]  # Those that this changes.
@@ -55,11 +55,11 @@ class Proposal:
 class Reviewer:
     """Answers for one state of the catalogue."""
 
-    def __init__(self, serving: Serving) -> None:
+    def __init__(self, serving: LiveCatalogue) -> None:
         self._serving = serving
         self._registrar = Registrar(serving)
 
-    def review(self, request: Request, declared: tuple[SourceSpec, ...]) -> Proposal:
+    def review(self, request: Request, declared: tuple[SourceSpec, ...]) -> Review:
         """Raises InvalidArtifact to reject it, or Missing to have it wait."""
         draft = request.artifact
         current = self._serving.current(draft.name)
@@ -69,12 +69,12 @@ class Reviewer:
             return self._feature(draft, request, declared)
         return self._model(draft, request, declared)
 
-    def _feature(self, draft: FeatureArtifact, request: Request, declared: tuple[SourceSpec, ...]) -> Proposal:
+    def _feature(self, draft: FeatureArtifact, request: Request, declared: tuple[SourceSpec, ...]) -> Review:
         live = self._serving.live.get(draft.name)
-        proposal = self._proposal(draft, (*declared, *draft.sources))
+        review = self._new_review(draft, (*declared, *draft.sources))
         if live and same_content(live, draft):
-            proposal.artifact = None
-            return proposal
+            review.artifact = None
+            return review
         recomputes = live is None or live.graph != draft.graph
         for older in () if request.revert else reversed(self._serving.versions(draft.name)):
             # A new description on an old computation is as stale as the old file.
@@ -82,35 +82,35 @@ class Reviewer:
                 same_content(older, draft) or (live and recomputes and older.graph == draft.graph)
             ):
                 self._refuse_as_stale(older)
-        proposal.features = [draft]
+        review.features = [draft]
         if recomputes:
-            proposal.needs_trial = True
+            review.needs_trial = True
             for model in self._serving.readers(live) if live else ():
-                proposal.comparisons.append(self._comparison(model, live or draft, draft, proposal))
-        return proposal
+                review.comparisons.append(self._comparison(model, live or draft, draft, review))
+        return review
 
-    def _model(self, draft: ModelArtifact, request: Request, declared: tuple[SourceSpec, ...]) -> Proposal:
+    def _model(self, draft: ModelArtifact, request: Request, declared: tuple[SourceSpec, ...]) -> Review:
         serving, live = self._serving, self._serving.models.get(draft.name)
         pins = choose_pins(draft, serving, request.upgrade, request.revert)
         model = draft if draft.features is None else draft.revised(features=tuple(f.label for f in pins.features))
         revived = {f.label: f for f in pins.features if f.label not in serving.features}
         revived_sources = dict.fromkeys(spec for feature in revived.values() for spec in feature.sources)
-        proposal = self._proposal(model, (*declared, *draft.sources, *revived_sources))
-        proposal.notes += pins.notes
+        review = self._new_review(model, (*declared, *draft.sources, *revived_sources))
+        review.notes += pins.notes
         if live and same_content(live, model):
-            proposal.artifact = None
-            return proposal
+            review.artifact = None
+            return review
         if not request.revert:
             self._check_model_is_not_stale(model, live, upgrades=bool(request.upgrade))
-        lineup = Lineup(serving.features | revived, {}, serving.sources | proposal.sources)
-        features = lineup.features_of(model)
-        proposal.features = list(revived.values())
-        proposal.needs_trial = live is None or live.sources != model.sources
+        feature_set = FeatureSet(serving.features | revived, {}, serving.sources | review.sources)
+        features = feature_set.features_of(model)
+        review.features = list(revived.values())
+        review.needs_trial = live is None or live.sources != model.sources
         before = {feature.name: feature for feature in serving.features_of(live)} if live else {}
         for after in features:
             if before.get(after.name, after).graph != after.graph:
-                proposal.comparisons.append(self._comparison(model, before[after.name], after, proposal))
-        return proposal
+                review.comparisons.append(self._comparison(model, before[after.name], after, review))
+        return review
 
     def _check_model_is_not_stale(self, model: ModelArtifact, live: ModelArtifact | None, upgrades: bool) -> None:
         # By shape too, since a stale file's pins may have moved on since the version that it made.
@@ -136,15 +136,15 @@ class Reviewer:
             now = f"{(release and release.by) or 'someone'} has since released version {current.version}"
         raise InvalidArtifact(f"it repeats version {older.version}, but {now}; update these files, {way_out}")
 
-    def _proposal(self, artifact: Artifact, declared: tuple[SourceSpec, ...]) -> Proposal:
+    def _new_review(self, artifact: Artifact, declared: tuple[SourceSpec, ...]) -> Review:
         sources = self._registrar.registering(declared)
-        return Proposal(artifact, sources, self._registrar.changes(sources))
+        return Review(artifact, sources, self._registrar.changes(sources))
 
     def _comparison(
-        self, model: ModelArtifact, before: FeatureArtifact, after: FeatureArtifact, proposal: Proposal
+        self, model: ModelArtifact, before: FeatureArtifact, after: FeatureArtifact, review: Review
     ) -> Comparison:
         topics = sorted({model.on, *(spec.topic for spec in (*before.sources, *after.sources))})
-        sources = tuple(proposal.sources.get(topic) or self._serving.sources[topic] for topic in topics)
+        sources = tuple(review.sources.get(topic) or self._serving.sources[topic] for topic in topics)
         return Comparison(model, before, after, sources)
 
 

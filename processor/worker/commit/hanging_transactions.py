@@ -15,7 +15,7 @@ from f3.processor.kafka import clients
 from f3.processor.kafka.reading import HANGING_ADVICE, Follower
 from f3.processor.kafka.topics import partition_count
 from f3.processor.settings import Settings
-from f3.processor.worker.state_folder import Footprint
+from f3.processor.worker.state_folder import AbortedTransaction
 
 Place = tuple[str, int]
 
@@ -32,21 +32,21 @@ class StillOpen(clients.Unreachable):
         super().__init__(f"a transaction is still open in {_named(places)}; {HANGING_ADVICE}")
 
 
-def make_sure_of_abort(producer: Producer, settings: Settings, aborted: Footprint) -> None:
+def make_sure_of_abort(producer: Producer, settings: Settings, aborted: AbortedTransaction) -> None:
     """Raises Unreachable until nothing of it is open, or KafkaException if the producer is of no more use."""
     admin = clients.admin(settings)
-    if places := _stranded(admin, settings, aborted):
+    if places := _still_open(admin, settings, aborted):
         log.warning("aborting again in %s, where a transaction is still open", _named(places))
         producer.begin_transaction()
         for topic, partition in places:
             producer.produce(topic, None, b"aborted", partition)
         producer.flush(REQUEST_SECONDS)
         producer.abort_transaction(REQUEST_SECONDS)
-        if places := _stranded(admin, settings, aborted):
+        if places := _still_open(admin, settings, aborted):
             raise StillOpen(places)
 
 
-def _stranded(admin: AdminClient, settings: Settings, aborted: Footprint) -> list[Place]:
+def _still_open(admin: AdminClient, settings: Settings, aborted: AbortedTransaction) -> list[Place]:
     places = [(topic, p) for topic in aborted.topics for p in range(partition_count(admin, settings, topic))]
     ends, deadline = _offsets(admin, places, OffsetSpec.latest()), time.monotonic() + MARKER_SECONDS
     while True:
@@ -67,7 +67,7 @@ def _stranded(admin: AdminClient, settings: Settings, aborted: Footprint) -> lis
     return places
 
 
-def _first_record(settings: Settings, aborted: Footprint, place: Place, start: int, end: int) -> int | None:
+def _first_record(settings: Settings, aborted: AbortedTransaction, place: Place, start: int, end: int) -> int | None:
     """The offset of the first that is of the transaction's time. Kafka's own search also finds markers."""
     with Follower(settings, place[0], start, partition=place[1], committed=False) as follower:
         own = (one for one in follower.catch_up(end) if aborted.began_ms <= one.timestamp()[1] <= aborted.ended_ms)

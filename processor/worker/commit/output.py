@@ -18,11 +18,11 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 from f3.artifacts.catalogue.layout import Layout
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import TIME
-from f3.planner.batches import Duty, Vectors
+from f3.planner.batches import Assignment, Vectors
 from f3.planner.simd.arrow_columns import text_buffers
 from f3.processor import metrics
 from f3.processor.codecs.vectors.codec import Encoded, encode_in_slices, text_keys
-from f3.processor.journal.sequencer import Step
+from f3.processor.journal.sequencer import MicroBatch
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import await_replies
@@ -30,8 +30,8 @@ from f3.processor.settings import Settings
 from f3.processor.worker.commit.hanging_transactions import StillOpen, make_sure_of_abort
 from f3.processor.worker.commit.partitioner import partition_keys
 from f3.processor.worker.commit.shards import Positions
-from f3.processor.worker.commit.side_outputs import Leftover, dead_letters, late_events, unsendable
-from f3.processor.worker.state_folder import Footprint, StateFolder, new_id
+from f3.processor.worker.commit.side_outputs import SideOutput, dead_letters, late_events, unsendable
+from f3.processor.worker.state_folder import AbortedTransaction, StateFolder, new_id
 
 SLICE_BYTES = 1 << 20  # Encoded and sent while it is in the cache.
 UNSENT_BYTES = 12 << 20
@@ -62,7 +62,7 @@ class Output:
         self._blocked_since: float | None = None
         # Kafka may have dropped a marker of the last transaction. If it is not known how that ended, only
         # another id keeps the next marker from deciding it wrongly.
-        self._must_renew_id = folder.tenant.is_in_doubt
+        self._must_renew_id = folder.identity.is_in_doubt
         folder.note(is_in_doubt=True)
         self._failure: KafkaError | None = None
         self._counts: Counter[Any] = Counter()
@@ -72,7 +72,7 @@ class Output:
         """Ends what this worker or its predecessor had open, so that no commit includes it. Raises Unreachable."""
         if self._producer is None:
             self._producer = self._start_producer()
-        if aborted := self._folder.tenant.aborted:
+        if aborted := self._folder.identity.aborted:
             self._settle(self._producer, aborted)
         if self._must_renew_id:
             self._folder.note(producer_id=new_id(), aborted=None)
@@ -85,7 +85,7 @@ class Output:
                 self.abort()
         self._folder.note(is_in_doubt=self._must_renew_id or self.opened_at is not None)
 
-    def _settle(self, producer: Producer, aborted: Footprint) -> None:
+    def _settle(self, producer: Producer, aborted: AbortedTransaction) -> None:
         blocked_since, self._blocked_since = self._blocked_since, None
         try:
             make_sure_of_abort(producer, self._settings, aborted)
@@ -101,7 +101,7 @@ class Output:
             raise clients.Unreachable(str(clients.failure(self._settings, "abort a transaction", error))) from None
 
     def _start_producer(self) -> Producer:
-        transactional_id = self._topics.group(f"worker.{self._folder.tenant.producer_id}")
+        transactional_id = self._topics.group(f"worker.{self._folder.identity.producer_id}")
         producer = clients.producer(self._settings, {"transactional.id": transactional_id}, defaults=PRODUCING)
         try:
             self._patiently(lambda: producer.init_transactions(REQUEST_SECONDS))
@@ -126,21 +126,23 @@ class Output:
             self._produce(destination, *_in_runs(encoded, homes[start : start + size]))
             for row, reason in encoded.refused:
                 self._counts[metrics.VECTORS, layout.model] -= 1
-                self._send_leftover(self._topics.dead_letters, unsendable(topic, events.slice(start + row, 1), reason))
+                self._send_side_output(
+                    self._topics.dead_letters, unsendable(topic, events.slice(start + row, 1), reason)
+                )
         sample = values[:SAMPLED_ROWS]
         self._counts[metrics.SAMPLED_VALUES, layout.model] += sample.size
         self._counts[metrics.SAMPLED_NULLS, layout.model] += int(np.isnan(sample).sum())
         self._sampled_time_us = self._sampled_time_us or vectors.events[TIME][0].as_py()
 
-    def send_leftovers(self, step: Step, duty: Duty) -> None:
-        for leftover in late_events(step, duty):
-            self._send_leftover(self._topics.late, leftover)
-        for leftover in dead_letters(step, duty):
-            self._send_leftover(self._topics.dead_letters, leftover)
+    def send_side_outputs(self, micro_batch: MicroBatch, assignment: Assignment) -> None:
+        for side_output in late_events(micro_batch, assignment):
+            self._send_side_output(self._topics.late, side_output)
+        for side_output in dead_letters(micro_batch, assignment):
+            self._send_side_output(self._topics.dead_letters, side_output)
 
-    def _send_leftover(self, destination: str, leftover: Leftover) -> None:
-        self._produce(destination, [leftover.value], [leftover.key], [ANY_PARTITION], leftover.headers)
-        self._counts[leftover.counter] += 1
+    def _send_side_output(self, destination: str, side_output: SideOutput) -> None:
+        self._produce(destination, [side_output.value], [side_output.key], [ANY_PARTITION], side_output.headers)
+        self._counts[side_output.counter] += 1
 
     def _produce(
         self, topic: str, payloads: Sequence[bytes], keys: Sequence[Any], partitions: Iterable[int], headers: Any = None
@@ -170,13 +172,13 @@ class Output:
     def commit(self, positions: Positions, membership: Any) -> bool:
         """False if it failed, or may have: then call `abort`, and go back to the positions that Kafka has."""
         shards = self._topics.shards
-        key = ",".join(map(str, sorted(positions.orders)))
+        key = ",".join(map(str, sorted(positions.seqs)))
         self._produce(shards, [positions.model_dump_json().encode()], [key], [0])
         offsets = [
             TopicPartition(
-                shards, shard, 0, Positions(deployment=positions.deployment, orders={shard: order}).model_dump_json()
+                shards, shard, 0, Positions(deployment=positions.deployment, seqs={shard: seq}).model_dump_json()
             )
-            for shard, order in positions.orders.items()
+            for shard, seq in positions.seqs.items()
         ]
         producer = self._producer
         assert producer is not None
@@ -238,8 +240,10 @@ class Output:
         )
         metrics.ABORTS.inc()
         if self._written and not self._settings.embedded:
-            footprint = Footprint(topics=frozenset(self._written), began_ms=self._began_ms, ended_ms=_now_ms())
-            self._folder.note(aborted=footprint)
+            transaction = AbortedTransaction(
+                topics=frozenset(self._written), began_ms=self._began_ms, ended_ms=_now_ms()
+            )
+            self._folder.note(aborted=transaction)
         if failure is not None and failure.code() == KafkaError._FENCED:
             # Too soon for a timeout, so its ids are in use elsewhere, from a copy of the state folder.
             if time.monotonic() - (self.opened_at or 0) < LEAST_TIMEOUT_SECONDS:
@@ -293,6 +297,6 @@ def _in_runs(encoded: Encoded, partitions: np.ndarray) -> tuple[Any, Any, Any]:
     """Each partition's records together, which librdkafka takes a quarter faster. They keep their order."""
     if len(partitions) < 2 or len(encoded.keys) != len(partitions) or encoded.refused:
         return encoded.payloads, encoded.keys, repeat(ANY_PARTITION)
-    order = np.argsort(partitions.astype(np.int16), kind="stable")
-    pick = itemgetter(*order.tolist())
-    return pick(encoded.payloads), pick(encoded.keys), partitions[order].tolist()
+    seq = np.argsort(partitions.astype(np.int16), kind="stable")
+    pick = itemgetter(*seq.tolist())
+    return pick(encoded.payloads), pick(encoded.keys), partitions[seq].tolist()

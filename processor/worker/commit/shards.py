@@ -10,11 +10,12 @@ from typing import Literal
 
 import numpy as np
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
+from pydantic import Field
 
 from f3.artifacts.catalogue.artifact import parse_versioned
 from f3.artifacts.errors import F3Error, InvalidArtifact
 from f3.artifacts.graph.schema import Record, checked
-from f3.planner.batches import Duty
+from f3.planner.batches import Assignment
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.records import Count
 from f3.processor.kafka import clients
@@ -28,7 +29,7 @@ COMMITTED_TIMEOUT_SECONDS = 3.0
 class Positions(Record):
     format_version: Literal[1] = 1
     deployment: str
-    orders: dict[int, Count]  # By shard.
+    seqs: dict[int, Count] = Field(alias="orders")  # By shard.
 
 
 class Shards:
@@ -85,7 +86,7 @@ class Shards:
 
     def _revoke(self, _: Consumer, partitions: list[TopicPartition]) -> None:
         self.assigned -= {partition.partition for partition in partitions}
-        self.emit_from = {shard: order for shard, order in self.emit_from.items() if shard in self.assigned}
+        self.emit_from = {shard: seq for shard, seq in self.emit_from.items() if shard in self.assigned}
 
     def read_positions(self, shards: Collection[int]) -> None:
         """Waits for a former owner's open transaction. Raises Unreachable if that takes long."""
@@ -117,17 +118,17 @@ class Shards:
                 raise F3Error(f"cannot read a shard's position in {self.topic!r}: {error}") from None
             if positions.deployment:  # History can be loaded, and passed, before the first plan names it.
                 self.deployments.add(positions.deployment)
-            self.note_committed(positions.orders)
+            self.note_committed(positions.seqs)
 
-    def note_committed(self, orders: dict[int, int]) -> None:
+    def note_committed(self, seqs: dict[int, int]) -> None:
         self.committed |= {
-            shard: max(order, self.committed[shard]) for shard, order in orders.items() if shard in self.committed
+            shard: max(seq, self.committed[shard]) for shard, seq in seqs.items() if shard in self.committed
         }
 
-    def duty(self) -> Duty:
+    def assignment(self) -> Assignment:
         emit_from = np.full(self.count, NEVER)
         emit_from[list(self.emit_from)] = list(self.emit_from.values())
-        return Duty(emit_from != NEVER, emit_from)
+        return Assignment(emit_from != NEVER, emit_from)
 
     def close(self) -> None:
         self._consumer.close()

@@ -8,51 +8,55 @@ import orjson
 import pyarrow as pa
 
 from f3.artifacts.graph.schema import ID, TIME
-from f3.planner.batches import Duty, Events, Flags
+from f3.planner.batches import Assignment, Events, Flags
 from f3.processor import metrics
 from f3.processor.codecs.events.columns import ARROW_TYPES
 from f3.processor.journal.records import LOADED, OFFSET, PARTITION
-from f3.processor.journal.sequencer import Step
+from f3.processor.journal.sequencer import MicroBatch
 
 FORMAT_VERSION = "1"
 REASONS = ("unparseable", "tombstone", "no usable time", "ahead of the clock", "too large", "no key")
 
 
-class Leftover(NamedTuple):
+class SideOutput(NamedTuple):
     key: bytes | None
     value: Any
     headers: dict[str, str]
     counter: tuple[Any, ...]  # A metric and its labels.
 
 
-def late_events(step: Step, duty: Duty) -> Iterator[Leftover]:
-    for topic, events in step.batch.items():
-        if events.triggers is not None and topic in step.served.sources and step.served.sources[topic].key is None:
-            late = ~events.triggers & (events.table[PARTITION].to_numpy() != LOADED) & _is_due(events, duty)
+def late_events(micro_batch: MicroBatch, assignment: Assignment) -> Iterator[SideOutput]:
+    for topic, events in micro_batch.by_topic.items():
+        if (
+            events.triggers is not None
+            and topic in micro_batch.served.sources
+            and micro_batch.served.sources[topic].key is None
+        ):
+            late = ~events.triggers & (events.table[PARTITION].to_numpy() != LOADED) & _is_due(events, assignment)
             for row in _with_plain_times(events.table.filter(late)).to_pylist():
-                yield Leftover(None, _as_json(row), _origin(topic, row), (metrics.LATE, topic))
+                yield SideOutput(None, _as_json(row), _origin(topic, row), (metrics.LATE, topic))
 
 
-def dead_letters(step: Step, duty: Duty) -> Iterator[Leftover]:
-    for topic, events in step.dead:
-        for row in events.table.filter(_is_due(events, duty)).to_pylist():
+def dead_letters(micro_batch: MicroBatch, assignment: Assignment) -> Iterator[SideOutput]:
+    for topic, events in micro_batch.dead:
+        for row in events.table.filter(_is_due(events, assignment)).to_pylist():
             yield _dead_letter(topic, row, row["key"], row["value"], row["reason"])
 
 
-def unsendable(topic: str, event: pa.Table, reason: str) -> Leftover:
+def unsendable(topic: str, event: pa.Table, reason: str) -> SideOutput:
     """Its bytes are in the source, at the offset in the headers."""
     (row,) = event.select([PARTITION, OFFSET]).to_pylist()
     return _dead_letter(topic, row, None, None, f"too large: {reason}")
 
 
-def _dead_letter(topic: str, row: dict[str, Any], key: bytes | None, value: bytes | None, reason: str) -> Leftover:
+def _dead_letter(topic: str, row: dict[str, Any], key: bytes | None, value: bytes | None, reason: str) -> SideOutput:
     kind = reason.partition(":")[0]
     counter = metrics.DEAD_LETTERS, topic, kind if kind in REASONS else REASONS[0]
-    return Leftover(key, value, _origin(topic, row) | {"f3.reason": reason}, counter)
+    return SideOutput(key, value, _origin(topic, row) | {"f3.reason": reason}, counter)
 
 
-def _is_due(events: Events, duty: Duty) -> Flags:
-    due: Flags = events.order >= duty.emit_from[np.mod(events.order, len(duty.emit_from))]
+def _is_due(events: Events, assignment: Assignment) -> Flags:
+    due: Flags = events.seq >= assignment.emit_from[np.mod(events.seq, len(assignment.emit_from))]
     return due
 
 

@@ -15,8 +15,8 @@ from f3.processor.kafka.reading import take
 from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
-from f3.processor.worker.ingest.source_ids import Identities
-from f3.processor.worker.monitor.cluster import Input, Watcher
+from f3.processor.worker.ingest.source_ids import SourceIds
+from f3.processor.worker.monitor.cluster import ClusterMonitor, Input
 
 MESSAGES_AT_ONCE = 2_048  # Decoded while they are in the cache.
 MAX_HELD = 600_000  # Over all partitions. One that has more than its share waiting in the merge is far ahead.
@@ -50,9 +50,9 @@ class Fetcher:
     """For one thread, which moves the cursors over the messages that it accepts."""
 
     def __init__(
-        self, settings: Settings, progress: Callable[[], Progress], identities: Identities, watcher: Watcher
+        self, settings: Settings, progress: Callable[[], Progress], source_ids: SourceIds, monitor: ClusterMonitor
     ) -> None:
-        self._settings, self._progress, self._identities, self._watcher = settings, progress, identities, watcher
+        self._settings, self._progress, self._source_ids, self._monitor = settings, progress, source_ids, monitor
         group = Topics(settings).group("ingest")
         fixed = {"group.id": group, "enable.partition.eof": True, "auto.offset.reset": "error"}
         self._consumer = clients.consumer(settings, fixed, defaults=CONSUMING)
@@ -68,7 +68,7 @@ class Fetcher:
     def follow(self, progress: Progress, topics: Collection[str]) -> None:
         """Fetches this worker's partitions of the topics that the journal and the cluster agree on."""
         former_ids = self.ids
-        self.ids = {topic: id for topic in topics if self._identities.confirms(topic, id := progress.topic_id(topic))}
+        self.ids = {topic: id for topic in topics if self._source_ids.confirms(topic, id := progress.topic_id(topic))}
         owned = {(t, p) for t in self.ids for p in range(self.partitions(progress, t)) if progress.owns(t, p)}
         lost_track, self._discontinuities = progress.discontinuities > self._discontinuities, progress.discontinuities
         for source, cursor in list(self.cursors.items()):
@@ -95,7 +95,7 @@ class Fetcher:
         return max(len(progress.inputs_of.get(topic, ())), self._existing(topic))
 
     def _existing(self, topic: str) -> int:
-        return max(self._identities.partitions(topic), self._watcher.partitions.get(topic, 0))
+        return max(self._source_ids.partitions(topic), self._monitor.partitions.get(topic, 0))
 
     def _fetch(self, source: Input, cursor: Cursor, wanted: bool) -> None:
         if wanted and not cursor.is_fetching:
@@ -133,7 +133,7 @@ class Fetcher:
 
     def _stop_doubted_topics(self) -> set[str]:
         """After fetching: the consumer carries on at its old offset in a topic that has been replaced."""
-        doubted = {topic for topic, id in self.ids.items() if not self._identities.confirms(topic, id)}
+        doubted = {topic for topic, id in self.ids.items() if not self._source_ids.confirms(topic, id)}
         for topic in doubted:
             self._stop_fetching(topic)
         return doubted
@@ -143,7 +143,7 @@ class Fetcher:
             if source[0] == topic:
                 self._fetch(source, cursor, False)
 
-    def heed(self, notice: Message) -> None:
+    def handle_notice(self, notice: Message) -> None:
         """Raises F3Error if events were lost, or the consumer is."""
         source, error = (notice.topic() or "", notice.partition() or 0), notice.error()
         cursor = self.cursors.get(source)
@@ -166,7 +166,7 @@ class Fetcher:
             low, high = self._consumer.get_watermark_offsets(TopicPartition(*source), timeout=5)
         except KafkaException:
             return  # It is fetched again, and fails again.
-        self._identities.doubt()
+        self._source_ids.doubt()
         if source[0] in self._stop_doubted_topics():
             return
         place = f"topic {source[0]!r}, partition {source[1]}"
@@ -189,7 +189,7 @@ class Fetcher:
         """Needs recent word from the broker: after a pause or an outage, silence proves nothing."""
         if cursor.is_gone:
             return True
-        ends, now = self._watcher.ends, time.monotonic()
+        ends, now = self._monitor.ends, time.monotonic()
         confirmed = now - ends.asked_at < END_TRUSTED_SECONDS and cursor.position >= ends.offsets.get(source, NEVER)
         if not cursor.is_fetching or not (confirmed or now - cursor.end_seen_at < END_TRUSTED_SECONDS):
             return False

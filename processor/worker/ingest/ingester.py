@@ -23,8 +23,8 @@ from f3.processor.task.progress import Progress
 from f3.processor.threads import Background
 from f3.processor.worker.ingest.batcher import Batcher, TimesInSeconds
 from f3.processor.worker.ingest.fetcher import MESSAGES_AT_ONCE, Cursor, Fetcher
-from f3.processor.worker.ingest.source_ids import Identities
-from f3.processor.worker.monitor.cluster import Input, Watcher
+from f3.processor.worker.ingest.source_ids import SourceIds
+from f3.processor.worker.monitor.cluster import ClusterMonitor, Input
 
 MESSAGES_PER_RECORD = 16_384
 MAX_UNCOMPUTED = 49_152  # Back-pressure: messages that are in the journal, but not yet in the state.
@@ -36,14 +36,14 @@ log = logging.getLogger("f3.worker")
 
 
 class Ingester(Background):
-    def __init__(self, settings: Settings, progress: Callable[[], Progress], watcher: Watcher) -> None:
+    def __init__(self, settings: Settings, progress: Callable[[], Progress], monitor: ClusterMonitor) -> None:
         super().__init__()
         self._settings, self._topics = settings, Topics(settings)
-        self._progress, self._watcher = progress, watcher
+        self._progress, self._monitor = progress, monitor
         self._producer = clients.producer(settings, defaults=WRITING)
         self._registry = Registry(settings)
-        self._identities = Identities(settings, watcher.admin)
-        self._fetcher = Fetcher(settings, progress, self._identities, watcher)
+        self._source_ids = SourceIds(settings, monitor.admin)
+        self._fetcher = Fetcher(settings, progress, self._source_ids, monitor)
         self._cursors = self._fetcher.cursors
         self._batchers: dict[str, Batcher] = {}
         self._served: Served | None = None  # What the batchers were made for.
@@ -79,8 +79,8 @@ class Ingester(Background):
         for topic in specs:
             if topic in progress.seen:  # Perhaps by another worker. From then on, such a time is only a wild one.
                 self._batchers[topic].may_count_seconds = False
-        self._identities.follow(specs)
-        for identity in self._identities.news(progress):
+        self._source_ids.follow(specs)
+        for identity in self._source_ids.news(progress):
             self._append(write_record(identity))
         self._fetcher.follow(progress, specs)
         for topic in self.unread.keys() - {topic for topic, _ in self._cursors} if self.unread else ():
@@ -106,7 +106,7 @@ class Ingester(Background):
             for topic, messages in by_topic.items():
                 self._accept(topic, messages)
             for notice in notices:
-                self._fetcher.heed(notice)
+                self._fetcher.handle_notice(notice)
             count, timeout = count + taken, 0
             if taken < MESSAGES_AT_ONCE:
                 gap = min(RECORD_GAP_SECONDS + count * GAP_SECONDS_PER_MESSAGE, MAX_GAP_SECONDS)
@@ -173,7 +173,7 @@ class Ingester(Background):
 
     def _is_backlog(self, topic: str, parts: list[Part]) -> bool:
         """Events that have lain in Kafka for a second have done their waiting for other partitions to catch up."""
-        ends = self._watcher.former_ends.offsets
+        ends = self._monitor.former_ends.offsets
         return all(part.end <= ends.get((topic, part.partition), -1) for part in parts if part.start < part.end)
 
     def _append(self, record: bytes) -> None:

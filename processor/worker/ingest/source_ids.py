@@ -18,7 +18,7 @@ TRUSTED_SECONDS = 0.5
 log = logging.getLogger("f3.worker")
 
 
-class Identities:
+class SourceIds:
     """The cluster's recent word on the sources. For one thread, which it holds up while it asks."""
 
     def __init__(self, settings: Settings, admin: AdminClient) -> None:

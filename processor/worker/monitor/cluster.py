@@ -36,7 +36,7 @@ class Ends:
     offsets: dict[Input, int] = field(default_factory=dict)
 
 
-class Watcher(Background):
+class ClusterMonitor(Background):
     def __init__(
         self, settings: Settings, progress: Callable[[], Progress], vector_partitions: Callable[[], dict[str, int]]
     ) -> None:
@@ -48,7 +48,7 @@ class Watcher(Background):
         # It never joins the group, nor waits for a transaction. The admin client's call for the same offsets
         # crashes librdkafka when the group's coordinator has moved.
         fixed = {"group.id": self._topics.group("workers"), "isolation.level": "read_uncommitted"}
-        self._onlooker = clients.consumer(settings, fixed)
+        self._position_reader = clients.consumer(settings, fixed)
         self.partitions: dict[str, int] = {}  # By source topic.
         self.ends = self.former_ends = Ends()  # The former are from the look before, so over a second old.
         self.positions: list[bytes] = []  # Of all shards, as stored.
@@ -60,11 +60,11 @@ class Watcher(Background):
         self._complaints: dict[str, str] = {}
 
     def _run(self) -> None:
-        with closing(self._onlooker):
+        with closing(self._position_reader):
             while not self._stopping.is_set():
                 self._look_if_possible()
                 self.admin.poll(0)  # Or their logs and errors would pile up.
-                self._onlooker.consume(1000, 0)
+                self._position_reader.consume(1000, 0)
                 next_look = time.monotonic() + EVERY_SECONDS
                 while not self._stopping.wait(POSITIONS_EVERY_SECONDS) and time.monotonic() < next_look:
                     # State expires only behind the slowest shard, so a backlog should not run far ahead of the news.
@@ -109,7 +109,7 @@ class Watcher(Background):
         if not progress.owned.all() and not self._settings.embedded:
             shards = [TopicPartition(self._topics.shards, shard) for shard in range(len(progress.owned))]
             with suppress(KafkaException):
-                found = self._onlooker.committed(shards, timeout=REQUEST_SECONDS)
+                found = self._position_reader.committed(shards, timeout=REQUEST_SECONDS)
                 self.positions = [one.metadata.encode() for one in found if one.metadata]
 
     def _count(self, topic: str) -> int:

@@ -22,10 +22,11 @@ def measure_state(state: State) -> None:
 
 def announce_plan(state: State, served: Served) -> None:
     """Starts each counter at zero, so that its first rise can be seen."""
-    plan = state.recipe.plan
+    plan = state.state_spec.plan
     stages = [stage for one in plan.passes for stage in one.stages]
     steps = sum(
-        len(program.steps) for program in [*(s.program for s in stages), *(f.program for f in plan.intakes.values())]
+        len(program.steps)
+        for program in [*(s.program for s in stages), *(f.program for f in plan.inputs_by_topic.values())]
     )
     metrics.PLAN_FEATURES.set(served.feature_count)
     metrics.PLAN_STEPS.set(steps)

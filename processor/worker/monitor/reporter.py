@@ -14,8 +14,8 @@ from f3.processor.reports import REPORT_EVERY_SECONDS, SourceCoverage, WorkerRep
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 from f3.processor.threads import Background
-from f3.processor.worker.monitor.cluster import Watcher
-from f3.processor.worker.rollout.rollout import Planner
+from f3.processor.worker.monitor.cluster import ClusterMonitor
+from f3.processor.worker.rollout.rollout import Rollout
 
 MAX_WARMING_REPORTED = 50_000
 
@@ -26,14 +26,14 @@ class Reporter(Background):
         settings: Settings,
         worker_id: str,
         progress: Callable[[], Progress],
-        planner: Planner,
-        watcher: Watcher,
+        planner: Rollout,
+        monitor: ClusterMonitor,
         unread: Mapping[str, str],
         news: Event,
     ) -> None:
         super().__init__()
         self._topic, self._worker_id = Topics(settings).status, worker_id
-        self._progress, self._planner, self._watcher, self._news = progress, planner, watcher, news
+        self._progress, self._rollout, self._monitor, self._news = progress, planner, monitor, news
         self._unread = unread
         self._producer = clients.producer(settings, defaults={"linger.ms": 0, "message.timeout.ms": 10_000})
 
@@ -57,7 +57,7 @@ class Reporter(Background):
 
     def _report(self) -> WorkerReport:
         # Read first, so that the plan is at least as new as the offset.
-        offset, warming = self._planner.settled
+        offset, warming = self._rollout.settled
         progress = self._progress()
         served = progress.served
         sources = {topic: SourceCoverage() for topic in served.sources}
@@ -80,7 +80,7 @@ class Reporter(Background):
             warming=warming[:MAX_WARMING_REPORTED],
             features=served.feature_count,
             shards=tuple(progress.owned.nonzero()[0].tolist()),
-            lag_events=self._watcher.lag_events,
+            lag_events=self._monitor.lag_events,
             sources=sources,
             unread=tuple(self._unread.values()),
         )

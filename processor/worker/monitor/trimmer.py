@@ -6,12 +6,12 @@ from collections.abc import Callable
 from f3.artifacts.durations import parse_duration
 from f3.artifacts.errors import F3Error
 from f3.planner.compile.plan import Plan
-from f3.processor.journal.sequencer import Step
+from f3.processor.journal.sequencer import MicroBatch
 from f3.processor.journal.trimming import trim
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 from f3.processor.threads import Background
-from f3.processor.worker.rollout.rollout import Planner
+from f3.processor.worker.rollout.rollout import Rollout
 
 FIRST_TRIM_SECONDS = 120.0
 
@@ -21,31 +21,31 @@ log = logging.getLogger("f3.worker")
 class Trimmer(Background):
     """Only the owner of shard 0 trims, though two at once would do no harm."""
 
-    def __init__(self, settings: Settings, progress: Callable[[], Progress], planner: Planner) -> None:
+    def __init__(self, settings: Settings, progress: Callable[[], Progress], planner: Rollout) -> None:
         super().__init__()
-        self._settings, self._progress, self._planner = settings, progress, planner
+        self._settings, self._progress, self._rollout = settings, progress, planner
 
     def _run(self) -> None:
         pause = min(self._settings.trim_every_seconds, FIRST_TRIM_SECONDS)
         while not self._stopping.wait(pause):
             progress, pause = self._progress(), self._settings.trim_every_seconds
-            if progress.owned[0] and progress.recipe and (settled := progress.settled):
-                kept_from_us = self._kept_from_us(progress.recipe.plan, settled)
+            if progress.owned[0] and progress.state_spec and (settled := progress.settled):
+                kept_from_us = self._kept_from_us(progress.state_spec.plan, settled)
                 try:
                     trim(self._settings, kept_from_us, settled.offset, progress.loads, self._stopping.is_set)
                 except F3Error as error:
                     log.warning("could not trim the journal: %s", error)
 
-    def _kept_from_us(self, serving: Plan, settled: Step) -> dict[str, int]:
-        """By the frontiers of the slowest shard, whose vectors may yet have to be made from what is kept."""
-        plans = [plan for plan in (serving, self._planner.wanted_plan) if plan]
+    def _kept_from_us(self, serving: Plan, settled: MicroBatch) -> dict[str, int]:
+        """By the watermarks of the slowest shard, whose vectors may yet have to be made from what is kept."""
+        plans = [plan for plan in (serving, self._rollout.wanted_plan) if plan]
         kept_from = {}
-        for topic, frontier_us in settled.frontiers.items():
+        for topic, watermark_us in settled.watermarks.items():
             if topic not in settled.served.ingested:  # Its own time has stopped.
-                frontier_us = max(settled.frontiers.values())
+                watermark_us = max(settled.watermarks.values())
             # A duplicate of an event at a window's start can lie one grace before it.
             reaches = (
                 plan.retention_us(topic) + plan.sources[topic].grace_us for plan in plans if topic in plan.sources
             )
-            kept_from[topic] = frontier_us - max([parse_duration(self._settings.history), *reaches])
+            kept_from[topic] = watermark_us - max([parse_duration(self._settings.history), *reaches])
         return kept_from

@@ -7,8 +7,8 @@ from typing import Any
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact, parse_artifact
 from f3.artifacts.catalogue.catalogue import feature_key, key_of
-from f3.artifacts.catalogue.feature_set import Lineup
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.catalogue.feature_set import FeatureSet
+from f3.artifacts.gc_pause import gc_paused
 from f3.processor.journal.records import Activation, write_record
 from f3.processor.journal.served import Served, pack_artifacts
 
@@ -22,7 +22,7 @@ class Proposal:
     @cached_property
     def outcome(self) -> Served:
         """Raises F3Error if a worker could not read back what this adds."""
-        with collector_paused():
+        with gc_paused():
             for raw in self.added.values():
                 parse_artifact(raw)
         return self.base.after(max(self.base.offset, 0), self.activation, self.added)
@@ -37,54 +37,56 @@ class Proposal:
         return write_record(self.activation.model_copy(update=changes), pack_artifacts(self.added))
 
 
-def artifacts_of(lineup: Lineup) -> dict[str, Artifact]:
+def artifacts_of(feature_set: FeatureSet) -> dict[str, Artifact]:
     """By their keys in the catalogue."""
-    features: dict[str, Artifact] = {feature_key(label): feature for label, feature in lineup.features.items()}
-    return features | {key_of(model): model for model in lineup.models.values()}
+    features: dict[str, Artifact] = {feature_key(label): feature for label, feature in feature_set.features.items()}
+    return features | {key_of(model): model for model in feature_set.models.values()}
 
 
-def labels_lacking(lineup: Lineup, wanted: Lineup) -> tuple[str, ...]:
-    return tuple(sorted(key.partition("/")[2] for key in artifacts_of(wanted).keys() - artifacts_of(lineup).keys()))
+def labels_lacking(feature_set: FeatureSet, wanted: FeatureSet) -> tuple[str, ...]:
+    return tuple(
+        sorted(key.partition("/")[2] for key in artifacts_of(wanted).keys() - artifacts_of(feature_set).keys())
+    )
 
 
-def propose(served: Served, lineup: Lineup, also_read: Iterable[str] = (), **settings: Any) -> Proposal:
+def propose(served: Served, feature_set: FeatureSet, also_read: Iterable[str] = (), **settings: Any) -> Proposal:
     """`settings` are fields of the activation. Those that are not given stay as they are."""
-    wanted = artifacts_of(lineup)
+    wanted = artifacts_of(feature_set)
     changed = {key: artifact.to_json() for key, artifact in wanted.items() if served.artifacts.get(key) is not artifact}
-    groups = linked_topics(lineup)
+    groups = linked_topics(feature_set)
     # A source is not read before some model uses it, so that the first model gets a vector for its first event.
-    alone = {*served.ingested, *also_read}.intersection(lineup.sources).difference(*groups)
+    alone = {*served.ingested, *also_read}.intersection(feature_set.sources).difference(*groups)
     update = {
         "replaces": served.offset,
         "dropped": tuple(sorted(served.stored.keys() - wanted.keys())),
-        "sources": tuple(spec for _, spec in sorted(lineup.sources.items())),
+        "sources": tuple(spec for _, spec in sorted(feature_set.sources.items())),
         "groups": tuple(sorted([*groups, *((topic,) for topic in alone)])),
     }
     added = {key: raw for key, raw in changed.items() if served.stored.get(key) != raw}
     return Proposal(served, served.activation.model_copy(update=update | settings), added)
 
 
-def linked_topics(lineup: Lineup) -> list[tuple[str, ...]]:
+def linked_topics(feature_set: FeatureSet) -> list[tuple[str, ...]]:
     """Topics need one order only where a model reads them together. The rest never wait for each other."""
     groups: list[set[str]] = []
-    for model in lineup.models.values():
-        topics = lineup.topics_of(model)
+    for model in feature_set.models.values():
+        topics = feature_set.topics_of(model)
         groups = [g for g in groups if g.isdisjoint(topics)] + [topics.union(*(g for g in groups if g & topics))]
-    return [tuple(topic for topic in lineup.topics_in_tie_order() if topic in group) for group in groups]
+    return [tuple(topic for topic in feature_set.topics_in_tie_order() if topic in group) for group in groups]
 
 
-def joining_topics(served: Served, wanted: Lineup, caught_up: Collection[str]) -> set[str]:
+def joining_topics(served: Served, wanted: FeatureSet, caught_up: Collection[str]) -> set[str]:
     """Those whose backlog would hold up vectors that are flowing now."""
     groups = linked_topics(wanted)
     if all(topic in caught_up for group in groups for topic in group):
         return set()  # As nearly always, and without the work of reading what is served.
-    in_use = {topic for group in linked_topics(served.lineup) for topic in group}
+    in_use = {topic for group in linked_topics(served.feature_set) for topic in group}
     linked = {topic for group in groups if in_use.intersection(group) for topic in group}
     return linked.difference(in_use, caught_up)
 
 
-def without_waiting(serving: Lineup, wanted: Lineup, must_wait: Callable[[Artifact], bool]) -> Lineup:
-    """The wanted lineup, except that what must wait keeps the version that it has now, if any."""
+def without_waiting(serving: FeatureSet, wanted: FeatureSet, must_wait: Callable[[Artifact], bool]) -> FeatureSet:
+    """The wanted feature set, except that what must wait keeps the version that it has now, if any."""
     waiting = {label: f for label, f in wanted.features.items() if label not in serving.features and must_wait(f)}
     names = {feature.name for feature in waiting.values()}
     features: dict[str, FeatureArtifact] = {label: f for label, f in wanted.features.items() if label not in waiting}
@@ -100,4 +102,4 @@ def without_waiting(serving: Lineup, wanted: Lineup, must_wait: Callable[[Artifa
             models[name] = old
             features |= {pin: serving.features[pin] for pin in old.features or ()}
     sources: Mapping[str, Any] = dict(serving.sources) | dict(wanted.sources)
-    return Lineup(features, models, sources)
+    return FeatureSet(features, models, sources)

@@ -8,9 +8,9 @@ from typing import Any
 from uuid import uuid4
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact
-from f3.artifacts.catalogue.feature_set import Lineup
+from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import F3Error
-from f3.artifacts.gc_pause import collector_paused
+from f3.artifacts.gc_pause import gc_paused
 from f3.planner.compile.lowering import lower
 from f3.planner.compile.plan import Plan
 from f3.planner.compile.store_plans import plan_stores
@@ -24,20 +24,20 @@ from f3.processor.kafka.topic_ids import Described
 from f3.processor.kafka.topics import Topics, partition_count
 from f3.processor.kafka.writing import write
 from f3.processor.settings import Settings
-from f3.processor.task.plan_cache import Plans
+from f3.processor.task.plan_cache import PlanCache
 from f3.processor.task.progress import Progress
-from f3.processor.task.state import Recipe, Shortfall
+from f3.processor.task.state import MissingState, StateSpec
 from f3.processor.task.warming import Warming
 from f3.processor.threads import Background, giving_way
 from f3.processor.worker.rollout.proposals import Proposal, joining_topics, labels_lacking, propose, without_waiting
-from f3.processor.worker.rollout.vector_topics import Destinations
+from f3.processor.worker.rollout.vector_topics import VectorTopics
 
 RETRY_SECONDS = 5.0
 
 log = logging.getLogger("f3.worker")
 
 
-class Planner(Background):
+class Rollout(Background):
     """Every worker has one. The journal takes the first proposal, and all workers switch at that record."""
 
     def __init__(
@@ -47,12 +47,12 @@ class Planner(Background):
         self._settings, self._shards = settings, shards
         self._progress, self._on_settled = progress, on_settled
         self._producer = clients.producer(settings, defaults=WRITING | {"delivery.report.only.error": False})
-        self.plans, self.destinations = Plans(), Destinations(settings, self._producer)
+        self.plans, self.vector_topics = PlanCache(), VectorTopics(settings, self._producer)
         self.warming = Warming(settings, lambda: progress().offset)
         self.wanted_plan: Plan | None = None  # While it waits for history, which must not be trimmed.
         # Every record of the catalogue below the offset is served, set aside, or among these labels, which wait.
         self.settled: tuple[int, tuple[str, ...]] = 0, ()
-        self._wanted = Lineup()
+        self._wanted = FeatureSet()
         self._set_aside: dict[str, str] = {}
         self._shard_key = settings.shard_key  # To propose once, if the deployment has another.
         self._proposed = Served(), 0.0  # On top of what, and when.
@@ -67,7 +67,7 @@ class Planner(Background):
                     follower = follower or CatalogueFollower(self._settings)
                     follower.catch_up()
                     while not self._stopping.is_set():
-                        self._turn(follower)
+                        self._run_once(follower)
                 except clients.Unreachable as error:
                     log.warning("planning waits for Kafka: %s", error)
                     self._is_resolved = False
@@ -77,12 +77,12 @@ class Planner(Background):
             if follower:
                 follower.close()
 
-    def _turn(self, follower: CatalogueFollower) -> None:
+    def _run_once(self, follower: CatalogueFollower) -> None:
         if follower.poll(0.01):
             self._is_resolved = False
         progress = self._progress()
         self._check_catalogue(follower, progress.served)
-        if progress.recipe is None or not self._may_propose(progress, follower.offset):
+        if progress.state_spec is None or not self._may_propose(progress, follower.offset):
             return
         if not self._is_resolved:
             with giving_way():
@@ -91,7 +91,7 @@ class Planner(Background):
         if (circumstances := self._circumstances(progress)) != self._considered:
             self._considered = None
             with giving_way():
-                proposal, waiting = self._consider(progress, progress.recipe, follower.offset)
+                proposal, waiting = self._consider(progress, progress.state_spec, follower.offset)
                 if proposal:
                     self._submit(progress, proposal)
                     return
@@ -119,8 +119,8 @@ class Planner(Background):
 
     def _resolve(self, follower: CatalogueFollower, served: Served) -> None:
         if follower.catalogue.unreadable:
-            follower.catalogue.restore(served.lineup)
-        with collector_paused():
+            follower.catalogue.restore(served.feature_set)
+        with gc_paused():
             self._wanted, set_aside = follower.catalogue.resolve()
         for key, reason in set_aside.items() - self._set_aside.items():
             log.error("set aside %r: %s", key, reason)
@@ -129,13 +129,13 @@ class Planner(Background):
 
     def _circumstances(self, progress: Progress) -> tuple[Any, ...]:
         """All that could change the proposal, apart from the catalogue."""
-        retries = self.destinations.refused and int(time.monotonic() / RETRY_SECONDS)
+        retries = self.vector_topics.refused and int(time.monotonic() / RETRY_SECONDS)
         joined = progress.served.activation.warming and progress.caught_up_topics()
         warmers = self.warming.warmer, self.warming.finished()
         return progress.served, progress.loads, progress.owned.tobytes(), warmers, retries, joined
 
     def _consider(
-        self, progress: Progress, serving: Recipe, catalogue_offset: int
+        self, progress: Progress, serving: StateSpec, catalogue_offset: int
     ) -> tuple[Proposal | None, tuple[str, ...]]:
         """What can be served now, if that is anything new. Or else the labels that wait, which it starts warming."""
         served, old, wanted = progress.served, progress.served.activation, self._wanted
@@ -151,39 +151,41 @@ class Planner(Background):
             self.wanted_plan = None
             return None, ()
 
-        self.destinations.try_topics(wanted.models)
+        self.vector_topics.try_topics(wanted.models)
         joining = joining_topics(served, wanted, progress.caught_up_topics())
         self.plans.of(whole.outcome, serving.plan, wanted)
-        recipe, shortfall = self._needs(progress, serving, whole)
-        if not (joining or self.destinations.refused or shortfall):
+        state_spec, missing_state = self._needs(progress, serving, whole)
+        if not (joining or self.vector_topics.refused or missing_state):
             return whole, ()
-        self.wanted_plan = recipe.plan
+        self.wanted_plan = state_spec.plan
 
         # With no vectors flowing, a head start would only spend the sources' backlog on an unfinished plan.
-        if served.lineup.models or not shortfall:
-            meanwhile = without_waiting(served.lineup, wanted, self._waits(progress, serving, joining))
+        if served.feature_set.models or not missing_state:
+            meanwhile = without_waiting(served.feature_set, wanted, self._waits(progress, serving, joining))
             part = propose(served, meanwhile, joining, warming=labels_lacking(meanwhile, wanted), **common)
             with suppress(F3Error):  # A field was declared anew, and its old readers are still there.
                 if part.changes_anything and not self._needs(progress, serving, part)[1]:
                     return part, ()
-        if shortfall and (self.warming.warmer is None or self.warming.finished()):
-            self.warming.start(recipe, shortfall, progress.owned)
-        return None, labels_lacking(served.lineup, wanted)
+        if missing_state and (self.warming.warmer is None or self.warming.finished()):
+            self.warming.start(state_spec, missing_state, progress.owned)
+        return None, labels_lacking(served.feature_set, wanted)
 
-    def _needs(self, progress: Progress, serving: Recipe, proposal: Proposal) -> tuple[Recipe, Shortfall]:
-        """The proposal's recipe, and what it lacks that no finished warmer has."""
-        recipe = Recipe(self.plans.of(proposal.outcome, serving.plan), proposal.activation.loads)
-        shortfall, warmer = serving.shortfall(recipe, progress.past), self.warming.finished()
-        return recipe, Shortfall() if warmer and warmer.supplies(recipe, shortfall, progress.owned) else shortfall
+    def _needs(self, progress: Progress, serving: StateSpec, proposal: Proposal) -> tuple[StateSpec, MissingState]:
+        """The proposal's state spec, and what it lacks that no finished warmer has."""
+        state_spec = StateSpec(self.plans.of(proposal.outcome, serving.plan), proposal.activation.loads)
+        missing_state, warmer = serving.missing_state(state_spec, progress.past), self.warming.finished()
+        return state_spec, MissingState() if warmer and warmer.supplies(
+            state_spec, missing_state, progress.owned
+        ) else missing_state
 
-    def _waits(self, progress: Progress, serving: Recipe, joining: Collection[str]) -> Callable[[Artifact], bool]:
+    def _waits(self, progress: Progress, serving: StateSpec, joining: Collection[str]) -> Callable[[Artifact], bool]:
         """Tells whether a new artifact has to wait: for its topic, for a source's backlog, or for history."""
         held, shard_key = dict(serving.plan.stores), progress.served.activation.shard_key
         if warmer := self.warming.finished():
-            held |= {key: warmer.recipe.plan.stores[key] for key in warmer.shortfall.stores}
+            held |= {key: warmer.state_spec.plan.stores[key] for key in warmer.missing_state.stores}
 
         def waits(artifact: Artifact) -> bool:
-            if artifact.name in self.destinations.refused or any(spec.topic in joining for spec in artifact.sources):
+            if artifact.name in self.vector_topics.refused or any(spec.topic in joining for spec in artifact.sources):
                 return True
             columns = [lower(node) for node in artifact.graph] if isinstance(artifact, FeatureArtifact) else []
             needed = plan_stores({}, answers_of(columns), self._wanted.sources, shard_key, {})
@@ -196,7 +198,7 @@ class Planner(Background):
 
     def _submit(self, progress: Progress, proposal: Proposal) -> None:
         served = progress.served
-        self.destinations.prepare(self.plans.of(proposal.outcome))
+        self.vector_topics.prepare(self.plans.of(proposal.outcome))
         unknown = [topic for topic in proposal.outcome.ingested if topic not in served.ingested]
         changes: dict[str, Any] = {"partitions": {topic: self._partitions_of(topic) for topic in unknown}}
         if served.offset < 0:
@@ -211,5 +213,5 @@ class Planner(Background):
             return partition_count(self._producer, self._settings, topic)
         except clients.Unreachable:
             raise
-        except F3Error:  # The watcher reports it. One source that may not be read stops no other.
+        except F3Error:  # The cluster monitor reports it. One source that may not be read stops no other.
             return 0

@@ -15,7 +15,7 @@ from f3.processor.settings import Settings
 log = logging.getLogger("f3.worker")
 
 
-class Destinations:
+class VectorTopics:
     def __init__(self, settings: Settings, producer: Producer) -> None:
         self._settings, self._topics, self._producer = settings, Topics(settings), producer
         self._layouts_written: set[int] = set()
