@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint bench bench-full chaos
+.PHONY: install demo test test-fast lint bench bench-full chaos
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,9 @@ demo: install
 # Most broker tests wait rather than compute, so two at a time suit even a small machine.
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -ra
+
+test-fast: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not broker" -ra
 
 lint: install
 	$(BIN)/ruff check .

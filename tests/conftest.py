@@ -20,12 +20,20 @@ for variable in [name for name in os.environ if name.startswith("F3_")]:
 
 def pytest_configure(config):
     leads_parallel_run = config.getoption("numprocesses", None) and not hasattr(config, "workerinput")
-    if leads_parallel_run and BROKER_VARIABLE not in os.environ and not missing_tools():
+    wants_broker = "not broker" not in config.getoption("markexpr")
+    if leads_parallel_run and wants_broker and BROKER_VARIABLE not in os.environ and not missing_tools():
         broker = Broker(tempfile.mkdtemp(prefix="f3-kafka-"))
         config.add_cleanup(lambda: shutil.rmtree(broker.folder))
         config.add_cleanup(broker.kill)
         broker.start()
         os.environ[BROKER_VARIABLE] = broker.address
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m chooses.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"java", "bootstrap_servers"}.intersection(item.fixturenames):
+            item.add_marker("broker")
 
 
 def _fail_skip_in_ci(report):

@@ -19,7 +19,7 @@ class RewindBuffer:
         self._micro_batches.append(micro_batch)
 
     def settle(self, seq: int) -> MicroBatch | None:
-        """Drops micro-batches that all shards have committed, or that are too many. Returns the last with watermarks."""
+        """Drops micro-batches that all shards have committed, or too many. Returns the last with watermarks."""
         last = None
         while self._micro_batches and (
             self._micro_batches[0].end <= seq

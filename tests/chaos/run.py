@@ -129,7 +129,7 @@ class Stream(ExitStack):
         self._collectors = [deployment.collector(model) for model in MODELS]
         self._reading = {collector: Lock() for collector in self._collectors}
         self._enough, self._done = Event(), Event()
-        self.seq = []
+        self.order = []
         self.callback(self.check)
         threads = self.enter_context(ThreadPoolExecutor(4))
         self.callback(self._done.set)
@@ -187,4 +187,6 @@ class Stream(ExitStack):
         with JournalReader(self._deployment.settings, Sequencer()) as reader:
             while not self._done.wait(0 if reader.has_more else 0.05):
                 for micro_batch in reader.micro_batches(0.05):
-                    self.seq += [id for events in micro_batch.by_topic.values() for id in events.table[ID].to_pylist()]
+                    self.order += [
+                        id for events in micro_batch.by_topic.values() for id in events.table[ID].to_pylist()
+                    ]

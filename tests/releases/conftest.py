@@ -1,8 +1,0 @@
-import pytest
-
-from tests.releases.deployment import Deployment
-
-
-@pytest.fixture
-def deployment(settings, new_topic, tmp_path):
-    return Deployment(settings, new_topic(2), tmp_path)
