@@ -76,7 +76,7 @@ def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(checkout, w
     expected = {str(path if path.parts[0] == "f3" else "f3" / path) for path in paths}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
-    assert {"f3/py.typed", "f3/processor/explain/page.js", "f3/planner/kernels/steps.py"} <= expected
+    assert {"f3/py.typed", "f3/processor/explain/page.js", "f3/planner/simd/steps.py"} <= expected
 
 
 def test_the_demo_runs_from_the_wheel(environment, project):

@@ -30,7 +30,7 @@ def keys_by_column_group(plan):
     )
 
 
-def test_stores_that_one_feature_reads_together_stay_in_one_strand():
+def test_stores_that_one_feature_reads_together_stay_in_one_column_group():
     feature_set = feature_set_of(f3.Model("m", FEATURES, on=orders))
     assert keys_by_column_group(build_plan(feature_set, column_groups=9)) == [["", "user"], ["shop"], ["user"]]
     assert keys_by_column_group(build_plan(feature_set, column_groups=2)) == [["", "user"], ["shop", "user"]]
@@ -38,7 +38,7 @@ def test_stores_that_one_feature_reads_together_stay_in_one_strand():
 
 @pytest.mark.parametrize("each", [None, orders.offers], ids=["events", "items"])
 @pytest.mark.parametrize("size", [1, 2, 400])
-def test_strands_on_threads_give_the_same_values_as_a_whole_pass(size, each):
+def test_column_groups_on_threads_give_the_same_values_as_a_whole_pass(size, each):
     feature_set, events = feature_set_of(f3.Model("m", FEATURES, on=orders, each=each)), random_events(1, 400, late=0.1)
     whole = feed(Engine(build_plan(feature_set)), events, 0, len(events))["m"]
     engine, found = Engine(build_plan(feature_set, column_groups=4), threads=2), {}

@@ -44,7 +44,7 @@ def test_aggregates_equal_the_reference(window, batch_size, late):
 
 
 def test_each_item_gets_a_row_with_its_own_lookups_and_the_events_features(monkeypatch):
-    monkeypatch.setattr(engine, "STRETCH_BYTES", 9000)
+    monkeypatch.setattr(engine, "SLICE_BYTES", 9000)
     monkeypatch.setattr(engine, "BYTES_PER_STORE", 0)
     spend = orders.by("user").window("1h").sum(orders.price)
     features = named(

@@ -43,7 +43,7 @@ def test_batch_sizes_and_expiry_never_change_a_value(seed, monkeypatch):
             {i: v for i, v in whole.items() if i < 300 * size},
         )
     monkeypatch.setattr(engine_module, "CHUNK_BYTES", 100_000)
-    monkeypatch.setattr(engine_module, "STRETCH_BYTES", 70_000)
+    monkeypatch.setattr(engine_module, "SLICE_BYTES", 70_000)
     monkeypatch.setattr(engine_module, "BYTES_PER_STORE", 0)
     monkeypatch.setattr(engine_module, "MAX_SECTION_EVENTS", 211)
     assert same_bits(run(model(FEATURES), events, len(events)), whole)

@@ -37,7 +37,7 @@ def serve(engine, count, users, categories):
 
 
 def test_a_store_is_called_no_more_often_among_many(monkeypatch):
-    for limit in ("SECTION_BYTES", "CHUNK_BYTES", "STRETCH_BYTES"):
+    for limit in ("SECTION_BYTES", "CHUNK_BYTES", "SLICE_BYTES"):
         monkeypatch.setattr(engine_module, limit, 1000)
     calls, advance = [], Store.advance
     monkeypatch.setattr(Store, "advance", lambda store, *given: calls.append(store) or advance(store, *given))

@@ -28,7 +28,7 @@ def shrink_limits(draw, monkeypatch):
     for module, name, choices in [
         (engine, "MAX_SECTION_EVENTS", [97, 5000]),
         (engine, "CHUNK_BYTES", [30_000, 1 << 20]),
-        (engine, "STRETCH_BYTES", [200_000, 1 << 22]),
+        (engine, "SLICE_BYTES", [200_000, 1 << 22]),
         (engine, "BYTES_PER_STORE", [0, 8 << 10]),
         (views, "CURSOR_BYTES", [1, 20_000, 1 << 24]),
         (views, "CURSOR_SHARE", [0, 0, 0.5]),
