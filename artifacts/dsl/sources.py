@@ -1,7 +1,7 @@
 """Topics as people declare them, and their fields."""
 
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal, get_args, get_origin
 
 from f3.artifacts.dsl.expression import TRUE, Expr, Invalid, Operand, apply, attempt, forgiving, forgiving_init, scalar
@@ -10,7 +10,7 @@ from f3.artifacts.dsl.windows import Filtered, Keyed
 from f3.artifacts.durations import Duration, parse_duration
 from f3.artifacts.errors import InvalidArtifact, choose_from
 from f3.artifacts.graph.checking import make_node
-from f3.artifacts.graph.schema import SourceSpec, Type, checked, list_of
+from f3.artifacts.graph.schema import EPOCH, MICROSECOND, SourceSpec, Type, checked, list_of
 
 MAX_FIELD_NESTING = 16
 TYPES: dict[Any, Type] = {str: "str", int: "int", float: "float", bool: "bool", datetime: "time"}
@@ -82,13 +82,15 @@ class ListItems(Fields):
 
 
 class _Declared(Operand):
-    def __init__(self, fields: Mapping[str, Any], grace: Duration, wait: Duration, **settings: Any) -> None:
+    def __init__(
+        self, fields: Mapping[str, Any], grace: Duration, wait: Duration, since: object = None, **settings: Any
+    ) -> None:
         def declare() -> SourceSpec:
             if not isinstance(fields, Mapping):
                 raise InvalidArtifact('write fields as a dict of names and types, like {"price": float}')
             flat = {path: kind for path, kind in sorted(_flatten(fields, "")) if path != settings["time"]}
             lengths = {"grace_us": parse_duration(grace), "wait_us": parse_duration(wait)}
-            return checked(SourceSpec, settings | lengths | {"fields": flat})
+            return checked(SourceSpec, settings | lengths | {"since_us": _since_us(since), "fields": flat})
 
         self._declaration = attempt(declare)
 
@@ -117,8 +119,11 @@ class Source(_Declared):
         grace: Duration = "1h",
         wait: Duration = "0s",
         encoding: Encoding = "json",
+        since: datetime | str | None = None,
     ) -> None:
-        super().__init__(fields, grace, wait, topic=topic, time=time, id=id, time_unit=time_unit, encoding=encoding)
+        super().__init__(
+            fields, grace, wait, since, topic=topic, time=time, id=id, time_unit=time_unit, encoding=encoding
+        )
 
     @forgiving
     def __getitem__(self, name: str) -> Any:
@@ -181,6 +186,18 @@ class Table(_Declared):
         spec = self._spec
         row = apply("row", (key,), (spec.topic, ((spec.key, spec.fields[spec.key or ""]),))).declared_by(spec)
         return Fields(spec, wrap=lambda field: apply("cell", (row, field)))
+
+
+def _since_us(since: object) -> int | None:
+    if since is None:
+        return None
+    try:
+        time = datetime.fromisoformat(since) if isinstance(since, str) else since
+    except ValueError:
+        time = None
+    if not isinstance(time, datetime):
+        raise InvalidArtifact(f"since={since!r:.60} is not a time; give a datetime, or text like '2025-03-01T12:00Z'")
+    return ((time if time.tzinfo else time.replace(tzinfo=UTC)) - EPOCH) // MICROSECOND
 
 
 def _flatten(declared: Any, path: str) -> Iterator[tuple[str, Type]]:

@@ -1,5 +1,6 @@
 """What a topic's messages hold, as registered once for a deployment."""
 
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
@@ -8,6 +9,10 @@ from f3.artifacts.durations import HOUR_US, MAX_DURATION_US, spell_duration
 from f3.artifacts.errors import InvalidArtifact, first_complaint
 
 MAX_FIELDS = 2_000
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MICROSECOND = timedelta(microseconds=1)
+EARLIEST_US = (datetime.min.replace(tzinfo=UTC) - EPOCH) // MICROSECOND
+LATEST_US = (datetime.max.replace(tzinfo=UTC) - EPOCH) // MICROSECOND
 
 Type = Literal["str", "int", "float", "bool", "time"]
 KEY_TYPES: tuple[Type, ...] = ("str", "int", "bool")
@@ -15,6 +20,7 @@ Topic = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 # "price", "user.id", "tags[]" for a list of values, "candidates[].ad_id" for a list of objects.
 FieldPath = Annotated[str, StringConstraints(pattern=r"^[^$\[\]][^\[\]]*(\[\](\.[^\[\]]+)?)?$", max_length=256)]
 Microseconds = Annotated[int, Field(ge=0, le=MAX_DURATION_US)]
+Instant = Annotated[int, Field(ge=EARLIEST_US, le=LATEST_US)]  # Microseconds since 1970.
 
 # Decoded events are an Arrow table with a column for each field path, and these.
 TIME = "$time"  # int64 microseconds, never null
@@ -45,6 +51,7 @@ class SourceSpec(Record):
     encoding: Literal["json", "registry"] = "json"
     grace_us: Microseconds = HOUR_US
     wait_us: Microseconds = 0
+    since_us: Instant | None = Field(default=None, exclude_if=lambda since_us: since_us is None)
     fields: dict[FieldPath, Type] = Field(max_length=MAX_FIELDS)
 
     @model_validator(mode="after")
@@ -67,7 +74,7 @@ class SourceSpec(Record):
         return hash((self.topic, len(self.fields)))
 
     def merged_with(self, other: "SourceSpec") -> "SourceSpec":
-        """This declaration with the other's new fields. Raises InvalidArtifact where the two disagree."""
+        """This declaration with the other's new fields and `since`. Raises InvalidArtifact where the two disagree."""
         if other is self:
             return self
         for setting in ("time", "time_unit", "id", "key", "encoding", "grace_us", "wait_us"):
@@ -79,7 +86,8 @@ class SourceSpec(Record):
                     f"topic {self.topic!r} is registered with {setting.removesuffix('_us')}={ours!r}, "
                     f"not {theirs!r}; declare it the same way"
                 )
-        if other.fields.items() <= self.fields.items():
+        since_us = self._agreed_since_us(other)
+        if since_us == self.since_us and other.fields.items() <= self.fields.items():
             return self
         for path, declared in other.fields.items():
             if self.fields.get(path, declared) != declared:
@@ -87,7 +95,19 @@ class SourceSpec(Record):
                     f"field {path!r} of topic {self.topic!r} is registered as {self.fields[path]}, "
                     f"not {declared}; declare it the same way"
                 )
-        return checked(SourceSpec, dict(self) | {"fields": dict(sorted((self.fields | other.fields).items()))})
+        fields = dict(sorted((self.fields | other.fields).items()))
+        return checked(SourceSpec, dict(self) | {"fields": fields, "since_us": since_us})
+
+    def _agreed_since_us(self, other: "SourceSpec") -> int | None:
+        if self.since_us is None:
+            return other.since_us
+        if other.since_us is not None and other.since_us != self.since_us:
+            ours, theirs = ((EPOCH + time_us * MICROSECOND).isoformat() for time_us in (self.since_us, other.since_us))
+            raise InvalidArtifact(
+                f"topic {self.topic!r} is registered with since={ours!r}, not {theirs!r}; "
+                "declare it the same way, or leave it out"
+            )
+        return self.since_us
 
 
 def list_of(path: str) -> str | None:

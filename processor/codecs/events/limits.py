@@ -2,12 +2,13 @@
 
 import pyarrow as pa
 
-from f3.artifacts.durations import DAY_US, HOUR_US, SECOND_US
+from f3.artifacts.durations import DAY_US, SECOND_US
 
 MAX_MESSAGE_BYTES = 4 << 20  # A larger message is a dead letter.
 MAX_LIST_ITEMS = 10_000  # So is one with a longer declared list: cutting it would drop candidates unseen.
 MAX_TEXT_BYTES = 16_384  # A longer id, key or other text is a value of the wrong type.
-MAX_AHEAD_US = HOUR_US  # Of the clock.
+# Of the clock. A wrong clock or time zone must not cost a vector; a time further out is in the wrong unit.
+MAX_AHEAD_US = 366 * DAY_US
 SECONDS_ADVICE = 'falls in early 1970, as seconds do when read as milliseconds; declare time_unit="s"'
 
 

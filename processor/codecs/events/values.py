@@ -5,20 +5,20 @@ Each rule returns the value, or None for null, and raises ValueError for a value
 
 import math
 from collections.abc import Callable
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import partial
 from uuid import UUID
 
 import numpy as np
 
+from f3.artifacts.graph.schema import EARLIEST_US as EARLIEST_US
+from f3.artifacts.graph.schema import EPOCH as EPOCH
+from f3.artifacts.graph.schema import LATEST_US as LATEST_US
+from f3.artifacts.graph.schema import MICROSECOND as MICROSECOND
 from f3.artifacts.graph.schema import Type
 from f3.processor.codecs.events.limits import MAX_TEXT_BYTES
 
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-MICROSECOND = timedelta(microseconds=1)
-EARLIEST_US = (datetime.min.replace(tzinfo=UTC) - EPOCH) // MICROSECOND
-LATEST_US = (datetime.max.replace(tzinfo=UTC) - EPOCH) // MICROSECOND
 UNIT_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 MAX_EXACT_FLOAT = 2**53  # From here on, a float no longer says which integer was meant.
 # How exports spell a missing number, flag or time. In a text field they stay text: NA is also Namibia.

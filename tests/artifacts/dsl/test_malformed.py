@@ -105,6 +105,8 @@ VALUES = {
     "f3.Source('t', time='ts', fields={'x': 'int'}).x": "use str, int, float",
     "f3.Source('t', time='ts', fields=['x']).x": "as a dict",
     "f3.Source('t', time='ts', fields={'x': int}, wait='2h').x": "longer than grace",
+    "f3.Source('t', time='ts', fields={'x': int}, since='March').x": "not a time",
+    "f3.Source('t', time='ts', fields={'x': int}, since=1700000000).x": "not a time",
     "f3.Table('t', key=None, time='ts', fields={'x': int}).at(ads.user).x": "one field",
     "f3.Source('ads', time='at', fields={'price': float}).price": "time='ts', not 'at'",
     "f3.Source('ads', time='ts', fields={'price': int}).price": "registered as float",

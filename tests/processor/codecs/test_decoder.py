@@ -65,7 +65,7 @@ def test_an_epoch_time_counts_in_the_sources_unit(unit, given):
 
 
 def test_each_message_is_a_row_or_a_dead_letter_with_its_reason():
-    hour_ms = 3_600_000
+    year_ms = 366 * 86_400_000
     decoded = decode(
         [
             {"ts": 0},
@@ -73,8 +73,8 @@ def test_each_message_is_a_row_or_a_dead_letter_with_its_reason():
             None,
             {"x": "wrong"},
             {"ts": "soon"},
-            {"ts": NOW_MS + hour_ms + 1},
-            {"ts": NOW_MS + hour_ms},
+            {"ts": NOW_MS + year_ms + 1},
+            {"ts": NOW_MS + year_ms},
             {"ts": 1, "padding": "x" * MAX_MESSAGE_BYTES},
             {"ts": 1, "tags": [1] * (MAX_LIST_ITEMS + 1)},
             {"ts": 1, "tags": [2] * MAX_LIST_ITEMS},

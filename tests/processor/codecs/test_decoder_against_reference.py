@@ -203,7 +203,7 @@ def reference(spec, payload):
             wrong.append(path)
 
     time_us = typed(event.get("ts"), "time", "ts") if isinstance(event, dict) else None
-    if time_us is None or time_us > NOW_US + 3_600_000_000:
+    if time_us is None or time_us > NOW_US + 366 * 86_400_000_000:
         return None
     row = {"$time": time_us, "$id": typed(event.get("id"), "str", "id")}
     for path, kind in spec.fields.items():

@@ -154,7 +154,7 @@ def test_after_compaction_the_catalogue_alone_gives_the_same_plan(deployment, sh
 def test_bad_messages_become_dead_letters_with_their_bytes_origin_and_reason(deployment, shop):
     shop = shop().publish()
     first, last = shop.more(2)
-    ahead = orjson.dumps({"ts": now() + 2 * HOUR})
+    ahead = orjson.dumps({"ts": now() + 367 * 24 * HOUR})
     bad = {"unparseable": b'{"ts": 1\xff', "tombstone": None, "no usable time": b"{}", "ahead of the clock": ahead}
     deployment.send_raw(shop.topic, (b"k", message_of(first)), *((b"k", value) for value in bad.values()))
     deployment.send([last])
