@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 from faust.serializers import codecs
@@ -26,11 +27,13 @@ GOLDEN = bytes.fromhex("".join(line[:24] for line in re.search(r"```hex\n(.*?)``
 OLD = layout_of("user_ctr_7d", "ad_price_z_1h")
 NEW = layout_of("ad_price_z_1h", "extra", "user_ctr_7d")
 
+# Faust's command overrides an app's `web_enabled`, and its web server listens on every interface.
+FAUST_WORKER = ["worker", "--without-web"]
 FLAKY_APP = """
 import os, faust
 from f3.faust import vector_agent
 
-app = faust.App(os.environ["F3_NAMESPACE"], broker=os.environ["F3_BOOTSTRAP_SERVERS"], web_enabled=False,
+app = faust.App(os.environ["F3_NAMESPACE"], broker=os.environ["F3_BOOTSTRAP_SERVERS"],
                 broker_session_timeout=2, broker_heartbeat_interval=0.5)
 calls = 0
 
@@ -48,7 +51,7 @@ app.main()
 CODEC_APP = """
 import os, faust, f3.faust
 
-app = faust.App(os.environ["F3_NAMESPACE"], broker=os.environ["F3_BOOTSTRAP_SERVERS"], web_enabled=False,
+app = faust.App(os.environ["F3_NAMESPACE"], broker=os.environ["F3_BOOTSTRAP_SERVERS"],
                 topic_disable_leader=True, processing_guarantee="exactly_once")
 vectors = app.topic(os.environ["F3_NAMESPACE"] + ".vectors.ranker", key_serializer="raw", value_serializer="f3")
 
@@ -60,6 +63,11 @@ async def handle(stream):
 
 app.main()
 """
+
+
+def listening_addresses(process):
+    sockets = psutil.Process(process.pid).net_connections()
+    return [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
 
 
 @pytest.fixture
@@ -113,8 +121,9 @@ def test_java_reads_committed_vectors_across_a_layout_change(java, settings, vec
 def test_the_faust_ranker_scores_committed_vectors_across_a_layout_change(settings, vectors_across_a_release, cli):
     requests = layout_of(*OLD.names, each="ads")
     send(settings, requests, numbered(requests, [3], rows=2), partition=0)
-    ranker = cli.spawn([sys.executable, ROOT / "examples/faust_ranker.py", "worker"])
+    ranker = cli.spawn([sys.executable, ROOT / "examples/faust_ranker.py", *FAUST_WORKER])
     ranker.wait_until(lambda: len(read_all(settings, f"{settings.namespace}-ranked")) >= 4)
+    assert not listening_addresses(ranker)
     assert ranker.stop() == 0
     assert [json.loads(record.value()) for record in read_all(settings, f"{settings.namespace}-ranked")] == [
         {"id": "e0", "rows": [0], "scores": [0.125]},
@@ -129,9 +138,10 @@ def test_a_faust_handler_that_raises_loses_nothing(settings, cli, ending):
     send(settings, OLD, numbered(OLD, range(20)), partition=0)
     (cli.folder / "app.py").write_text(FLAKY_APP)
     handled = cli.folder / "handled"
-    command = [sys.executable, "app.py", "worker"]
+    command = [sys.executable, "app.py", *FAUST_WORKER]
     stuck = cli.spawn(command, {"POISON": 1})
     stuck.wait_until(lambda: stuck.log.count("'e13'") >= 3)
+    assert not listening_addresses(stuck)
     stuck.signal(ending)
     stuck.wait()
     cli.spawn(command).wait_until(lambda: "19" in handled.read_text())
@@ -142,7 +152,9 @@ def test_a_plain_faust_agent_reads_committed_vectors_with_the_codec(vectors_acro
     (cli.folder / "app.py").write_text(CODEC_APP)
     handled = cli.folder / "handled"
     handled.touch()
-    cli.spawn([sys.executable, "app.py", "worker"]).wait_until(lambda: "e2" in handled.read_text())
+    app = cli.spawn([sys.executable, "app.py", *FAUST_WORKER])
+    app.wait_until(lambda: "e2" in handled.read_text())
+    assert not listening_addresses(app)
     assert handled.read_text() == "e0 [[0.0, 0.25]]\ne1 [[1.0, 1.25]]\ne2 [[2.0, 2.25, 2.5]]\n"
 
 
@@ -157,6 +169,6 @@ def test_the_examples_on_the_consuming_page_run(settings, cli, marker, output):
     (cli.folder / "example.py").write_text(program)
     layout = layout_of("user_ctr_7d", "ad_spend_1h")
     send(settings, layout, numbered(layout, [1]))
-    faust_worker = ["-m", "faust", "--app", "example", "worker", "--without-web"]
+    faust_worker = ["-m", "faust", "--app", "example", *FAUST_WORKER]
     arguments = faust_worker if "faust" in program else ["example.py"]
     cli.spawn([sys.executable, "-u", *arguments]).wait_for_log(output)
