@@ -93,11 +93,11 @@ class _Artifact(Record):
                 raise InvalidArtifact(f"it reads {path or 'events'!r} of {topic!r}, which it does not declare so")
         for node in nodes:
             if node.op in ("window", "row"):
-                key = specs[node.params[0]].key
-                if key != (node.params[1][0][0] if node.op == "row" else None):
-                    raise InvalidArtifact(f"{node.params[0]!r} is read as both a table and a stream of events")
-            elif node.op.startswith("list_") and not list_of(node.params[1]):
-                raise InvalidArtifact(f"{node.params[1]!r} is not a list")
+                key = specs[node.params.topic].key
+                if key != (node.params.keys[0][0] if node.op == "row" else None):
+                    raise InvalidArtifact(f"{node.params.topic!r} is read as both a table and a stream of events")
+            elif node.op.startswith("list_") and not list_of(node.params.path):
+                raise InvalidArtifact(f"{node.params.path!r} is not a list")
 
 
 class FeatureArtifact(_Artifact):
@@ -173,11 +173,11 @@ def fields_read(nodes: Iterable[Node]) -> Iterator[tuple[str, str, Type]]:
     """The topic, path and type of each field that the nodes read. The path is empty for the event itself."""
     for node in nodes:
         if node.op in ("field", "list_length", "list_contains"):
-            yield node.params[0], node.params[1], node.params[2]
+            yield node.params.topic, node.params.path, node.params.type
         elif node.op in ("event_time", "window", "row"):
-            yield node.params[0], "", "time"
-            for path, kind in node.params[1] if node.op != "event_time" else ():
-                yield node.params[0], path, kind
+            yield node.params.topic, "", "time"
+            for path, kind in node.params.keys if node.op != "event_time" else ():
+                yield node.params.topic, path, kind
 
 
 def parse_versioned(raw: bytes) -> dict[str, Any]:

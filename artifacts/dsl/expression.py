@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from f3.artifacts.dsl.mistakes import PYTHON_LOGIC, Mistake, blame_misuse, note_misuse, user_place
 from f3.artifacts.errors import InvalidArtifact, choose_from
 from f3.artifacts.graph.checking import make_node
-from f3.artifacts.graph.nodes import Node, Params
+from f3.artifacts.graph.nodes import Node
 from f3.artifacts.graph.operations import MAX_CHOICES, MAX_TEXT, OPERATIONS, type_of_scalar
 from f3.artifacts.graph.schema import SourceSpec
 
@@ -286,7 +286,7 @@ def _call_method(op: str, first: Expr, /, *args: Any, **kwargs: Any) -> Expr:
     return apply(op, (first, *args[:others]), tuple(_plain(named[name]) for name in operation.params))
 
 
-def apply(op: str, operands: Iterable[Any], params: Params = ()) -> Expr:
+def apply(op: str, operands: Iterable[Any], params: tuple[Any, ...] = ()) -> Expr:
     """The operation on each column of the operands, where a single column stands for any number."""
     exprs = [as_expr(operand) for operand in operands]
     width = max((len(expr.nodes) for expr in exprs), default=1)

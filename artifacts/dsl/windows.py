@@ -188,9 +188,9 @@ def field_path(spec: SourceSpec, field: Any) -> str:
     """The path of a declared field, given by name or as `source.field`."""
     if isinstance(field, Operand):
         node = as_expr(field).nodes[0]
-        if node.op != "field" or node.params[0] != spec.topic:
+        if node.op != "field" or node.params.topic != spec.topic:
             raise InvalidArtifact(f"a declared field of {spec.topic!r} is needed here, not a computed value")
-        field = node.params[1]
+        field = node.params.path
     if not isinstance(field, str):
         raise InvalidArtifact(f"{field!r:.60} is not a field; give each field's name on its own")
     for path in (field, f"{field}[]", field.replace(".", "[].", 1)):

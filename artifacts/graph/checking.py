@@ -1,11 +1,12 @@
 """Builds nodes that are known to be sound, whether from an expression or from a stored graph."""
 
 from functools import lru_cache
+from typing import Any
 
 from pydantic import ValidationError
 
 from f3.artifacts.errors import InvalidArtifact, choose_from
-from f3.artifacts.graph.nodes import Node, Params, Read, node_id
+from f3.artifacts.graph.nodes import NO_PARAMS, Node, Params, Read, node_id, params_class
 from f3.artifacts.graph.operations import CONDITION, OPERATIONS, Operation
 from f3.artifacts.graph.schema import TIME, list_of
 
@@ -15,27 +16,29 @@ SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "and": "&
 SYMBOLS |= {"eq": "==", "lt": "<", "le": "<="}
 
 
-def make_node(op: str, inputs: tuple[Node, ...] = (), params: Params = ()) -> Node:
+def make_node(op: str, inputs: tuple[Node, ...] = (), params: tuple[Any, ...] = ()) -> Node:
     """Raises InvalidArtifact if the operation cannot take these inputs and parameters."""
-    # By their spelling, since 1, 1.0 and True are one key to a cache.
-    return _make_node(op, inputs, _Spelt(params))
+    # By their repr, since 1, 1.0 and True are one key to a cache.
+    return _make_node(op, inputs, _ParamsKey(params))
 
 
-class _Spelt(str):
-    params: Params
+class _ParamsKey(str):
+    """The repr of some parameters, as a cache key that carries them along."""
 
-    def __new__(cls, params: Params) -> "_Spelt":
-        spelt = super().__new__(cls, repr(params))
-        spelt.params = params
-        return spelt
+    params: tuple[Any, ...]
+
+    def __new__(cls, params: tuple[Any, ...]) -> "_ParamsKey":
+        key = super().__new__(cls, repr(params))
+        key.params = params
+        return key
 
 
 @lru_cache(maxsize=1 << 18)
-def _make_node(op: str, inputs: tuple[Node, ...], spelt: _Spelt) -> Node:
+def _make_node(op: str, inputs: tuple[Node, ...], key: _ParamsKey) -> Node:
     operation = OPERATIONS.get(op)
     if operation is None:
         raise InvalidArtifact(f"no operation {op!r}; {choose_from(op, OPERATIONS)}")
-    params = _checked_params(op, operation, spelt.params)
+    params = _checked_params(op, operation, key.params)
     _check_inputs(op, operation, inputs)
     if operation.commutes:
         inputs = tuple(sorted(inputs, key=lambda node: node.id))
@@ -48,11 +51,13 @@ def _make_node(op: str, inputs: tuple[Node, ...], spelt: _Spelt) -> Node:
     return Node(op, inputs, params, gives, node_id(op, inputs, params), depth, _reads(op, inputs, params), stateful)
 
 
-def _checked_params(op: str, operation: Operation, params: Params) -> Params:
+def _checked_params(op: str, operation: Operation, params: tuple[Any, ...]) -> Params:
     if len(params) != len(operation.params):
         raise InvalidArtifact(f"{op} takes the parameters {list(operation.params)}, not {len(params)}")
+    if not params:
+        return NO_PARAMS
     try:
-        return operation.params_checker.validate_python(params) if params else ()
+        return params_class(*operation.params)(operation.params_checker.validate_python(params))
     except ValidationError as error:
         detail = error.errors()[0]
         name = list(operation.params)[int(detail["loc"][0])]
@@ -68,7 +73,7 @@ def _check_inputs(op: str, operation: Operation, inputs: tuple[Node, ...]) -> No
         raise InvalidArtifact(f"{op} cannot take {len(inputs)} inputs")
     for node, allowed in zip(inputs, takes, strict=True):
         if node.type not in allowed:
-            found = f"the {node.type} field {node.params[1]!r}" if node.op == "field" else f"a {node.type} value"
+            found = f"the {node.type} field {node.params.path!r}" if node.op == "field" else f"a {node.type} value"
             wanted = " or ".join(kind for kind in allowed if kind != "null")
             if allowed == CONDITION:
                 wanted = "a condition, such as (x == 1), with parentheses around each comparison"
@@ -81,9 +86,9 @@ def _reads(op: str, inputs: tuple[Node, ...], params: Params) -> frozenset[Read]
     if op == "trigger_field":
         return frozenset([Read(None, *params)])
     if op in ("event_time", "list_length", "list_contains"):
-        return frozenset([Read(params[0], TIME, "time")])  # These belong to the event as a whole.
+        return frozenset([Read(params.topic, TIME, "time")])  # These belong to the event as a whole.
     if inputs and inputs[0].type in ("window", "row"):
-        _check_reads_own_events(op, inputs[0].params[0], inputs[1:])
+        _check_reads_own_events(op, inputs[0].params.topic, inputs[1:])
         return inputs[0].reads
     reads = frozenset[Read]().union(*(node.reads for node in inputs))
     if len(topics := {read.topic for read in reads} - {None}) > 1:

@@ -3,13 +3,45 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from hashlib import blake2b
-from typing import Any, Literal, NamedTuple
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from f3.artifacts.graph.schema import Type
 
 NodeType = Type | Literal["null", "window", "row"]
-Params = tuple[Any, ...]
+
+
+class Params(tuple[Any, ...]):
+    """An operation's parameters, read by name, as in `window.params.hop`. Ids and JSON hold only their values."""
+
+    __slots__ = ()
+    names: ClassVar[tuple[str, ...]] = ()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_params, (self.names, tuple(self))
+
+
+NO_PARAMS = Params()
+
+
+@cache
+def params_class(*names: str) -> type[Params]:
+    """The Params that have these names. A last name with a star, as in "*rest", takes all remaining values."""
+    getters = {
+        name.lstrip("*"): property(itemgetter(slice(index, None) if name.startswith("*") else index))
+        for index, name in enumerate(names)
+    }
+    return type("Params", (Params,), {"__slots__": (), "names": names, **getters})
+
+
+def _unpickle_params(names: tuple[str, ...], values: tuple[Any, ...]) -> Params:
+    return params_class(*names)(values)
 
 
 class Read(NamedTuple):

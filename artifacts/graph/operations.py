@@ -72,7 +72,7 @@ class Operation:
     defaults: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def params_checker(self) -> TypeAdapter[Params]:
+    def params_checker(self) -> TypeAdapter[tuple[Any, ...]]:
         return TypeAdapter(cast(Any, tuple.__class_getitem__(tuple(self.params.values()))))
 
     @property
@@ -95,7 +95,7 @@ def type_of_scalar(value: object) -> NodeType:
 
 
 def _comparison(inputs: tuple[Node, ...], params: Params) -> NodeType:
-    common_type(*(node.type for node in inputs), *map(type_of_scalar, params[0] if params else ()))
+    common_type(*(node.type for node in inputs), *map(type_of_scalar, params.values if params else ()))
     return "bool"
 
 
@@ -107,17 +107,17 @@ def _constant(_: tuple[Node, ...], params: Params) -> NodeType:
 
 
 def _declared(_: tuple[Node, ...], params: Params) -> NodeType:
-    return cast(NodeType, params[-1])
+    return cast(NodeType, params.type)
 
 
 def _outside_lists(inputs: tuple[Node, ...], params: Params) -> NodeType:
-    if list_of(params[0]):
-        raise InvalidArtifact(f"{params[0]!r} lies in a list, and cannot be a key")
+    if list_of(params.path):
+        raise InvalidArtifact(f"{params.path!r} lies in a list, and cannot be a key")
     return _declared(inputs, params)
 
 
 def _membership(_: tuple[Node, ...], params: Params) -> NodeType:
-    common_type(params[2], type_of_scalar(params[3]))
+    common_type(params.type, type_of_scalar(params.value))
     return "bool"
 
 
@@ -131,8 +131,8 @@ def _either_of_last_two(inputs: tuple[Node, ...], _: Params) -> NodeType:
 
 def _looked_up(gives: NodeType) -> Callable[[tuple[Node, ...], Params], NodeType]:
     def check(inputs: tuple[Node, ...], params: Params) -> NodeType:
-        keys = params[1]
-        if gives == "window" and params[4] > params[2]:
+        keys = params.keys
+        if gives == "window" and params.hop > params.width:
             raise InvalidArtifact("the hop is longer than the window; use a shorter hop")
         if len(inputs) != len(keys) or len(dict(keys)) != len(keys) or any("[]" in path for path, _ in keys):
             raise InvalidArtifact("name each key field once, and none that lies in a list")

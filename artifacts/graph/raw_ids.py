@@ -24,7 +24,7 @@ def check_fits_a_vector(output: Node, sources: Iterable[SourceSpec]) -> None:
     while waiting:
         node = waiting.pop()
         if node.op == "field" and node.type == "int":
-            topic, path, _ = node.params
+            topic, path = node.params.topic, node.params.path
             if _ID_NAME.search(path) or any(s.topic == topic and path in (s.id, s.key) for s in sources):
                 raise InvalidArtifact(
                     f"{path!r} is a raw id, which float32 would corrupt above 16,777,216; {_WAYS_OUT} "

@@ -19,7 +19,7 @@ class _Stored(Record):
 
 
 def _write(outputs: tuple[Node, ...]) -> dict[str, Any]:
-    nodes = {n.id: (n.op, [source.id for source in n.inputs], n.params) for n in inputs_first(outputs)}
+    nodes = {n.id: (n.op, [source.id for source in n.inputs], tuple(n.params)) for n in inputs_first(outputs)}
     return {"nodes": nodes, "outputs": [node.id for node in outputs]}
 
 

@@ -19,7 +19,7 @@ def split_columns(columns: Sequence[Term], most: int) -> list[dict[int, Term]]:
             tied_to[store], store = tied_to[above], above
         return store
 
-    stores_read = [[answer.inputs[0].params[0] for answer in column.reads] for column in columns]
+    stores_read = [[answer.view.params.store for answer in column.reads] for column in columns]
     for stores in stores_read:
         for other in stores[1:]:
             tied_to[head(other)] = head(stores[0])

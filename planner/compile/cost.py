@@ -78,9 +78,9 @@ def _itemise(node: Node) -> dict[object, Cost]:
     if node.op != "cell" and not OPERATIONS[node.op].is_aggregate:
         return {node.id: Cost(SLOW_STEP_US if node.op in SLOW_STEPS else STEP_US)}
     window, *operands = node.inputs
-    grouping, operand_ids = window.params[:2], tuple(operand.id for operand in operands)
+    grouping, operand_ids = (window.params.topic, window.params.keys), tuple(operand.id for operand in operands)
     if node.op in LANES:
-        store, lanes = (grouping, window.params[4]), LANES[node.op]
+        store, lanes = (grouping, window.params.hop), LANES[node.op]
         fields = {(store, read.path): Cost(0, FIELD_BYTES) for operand in operands for read in operand.reads}
         shared = {store: Cost(STORE_US, STORE_BYTES), (store, node.op, operand_ids): Cost(0, lanes * LANE_BYTES)}
         return {node.id: Cost(lanes * LANE_US), **shared, **fields}  # type: ignore[dict-item]

@@ -43,7 +43,7 @@ def _need(answer: Term) -> HistoryNeed | None:
     if store.kind == "table":  # Its rows outlive trimming.
         return None
     operands = [*answer.inputs[1:], *([store.only] if store.only else [])]
-    paths = {leaf.params[1] for operand in operands for leaf in operand.leaves} | {path for path, _ in store.keys}
+    paths = {leaf.params.path for operand in operands for leaf in operand.leaves} | {path for path, _ in store.keys}
     return _shared_need(store.topic, frozenset(paths), reach)
 
 

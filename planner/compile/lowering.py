@@ -77,7 +77,7 @@ def shard_of(spec: SourceSpec, paths: Iterable[str | None]) -> Term | None:
 
 
 def _constant(node: Node, form: Form, _: Items | None) -> Term:
-    value = node.params[1]
+    value = node.params.value
     if value is None or form == NUMBER:
         return constant(value)
     if form == CODE:
@@ -86,7 +86,7 @@ def _constant(node: Node, form: Form, _: Items | None) -> Term:
 
 
 def _field(node: Node, form: Form, items: Items | None) -> Term:
-    path = TIME if node.op == "event_time" else node.params[-2]
+    path = TIME if node.op == "event_time" else node.params.path
     if node.op == "trigger_field" and items and f"{items.path}[].{path}" in items.fields:
         path = f"{items.path}[].{path}"
     return leaf(form[0], path, *form[1:])
@@ -101,17 +101,19 @@ def _choice(node: Node, form: Form, items: Items | None) -> Term:
 
 def _cell(node: Node, form: Form, items: Items | None) -> Term:
     row, field = node.inputs
-    view = _view(row, StoreKey(row.params[0], row.params[1], "table"), Reach(NEVER, 0, 0), items)
+    view = _view(row, StoreKey(row.params.topic, row.params.keys, "table"), Reach(NEVER, 0, 0), items)
     value = term("when", leaf("number", DELETED), constant(None), lower(field, form))
     return term("answer", view, value, params=(LAST, 0))
 
 
 def _pick(node: Node, form: Form, items: Items | None) -> Term:
-    return _ask_series(node, lower(node.inputs[2], form), (LAST, node.params[0]) if node.params else (FIRST, 0), items)
+    return _ask_series(
+        node, lower(node.inputs[2], form), (LAST, node.params.back) if node.params else (FIRST, 0), items
+    )
 
 
 def _top_k(node: Node, form: Form, items: Items | None) -> Term:
-    value, question = node.inputs[2], (TOP_K, node.params[0])
+    value, question = node.inputs[2], (TOP_K, node.params.rank)
     if value.type != "int":
         return _ask_series(node, lower(value), question, items)
     # As numbers, neighbouring large ids would be counted as one. A tally breaks ties in the order of floats.
@@ -135,7 +137,8 @@ _PASSING_ON: dict[str, Callable[[Node, Form, Items | None], Term]] = {
 
 
 def _reach(window: Node, at_most_us: int = NEVER) -> Reach:
-    width_us, delay_us, hop_us, closed = window.params[2:]
+    params = window.params
+    width_us, delay_us, hop_us, closed = params.width, params.delay, params.hop, params.closed
     if width_us > at_most_us:
         width_us, hop_us = at_most_us, 0
     includes_start = closed == "left" or hop_us > 0
@@ -165,7 +168,9 @@ class _Totals:
     def __init__(self, node: Node, items: Items | None, at_most_us: int = NEVER) -> None:
         window = node.inputs[0]
         reach = _reach(window, at_most_us)
-        self.view = _view(window, StoreKey(window.params[0], window.params[1], "totals", reach.hop_us), reach, items)
+        self.view = _view(
+            window, StoreKey(window.params.topic, window.params.keys, "totals", reach.hop_us), reach, items
+        )
         self.counted = _counted(node)
         self.value = lower(node.inputs[2]) if len(node.inputs) == 3 else EVENT_TIME
 
@@ -217,14 +222,14 @@ def _decayed_sum(node: Node, items: Items | None) -> Term:
     evens, odds = (
         term("add", *totals.parts("sum", _both(totals.counted, c), grown)) for c in (even, term("not", even))
     )
-    even, weight = parity_and_weight(term("sub", EVENT_TIME, constant(node.inputs[0].params[3])))
+    even, weight = parity_and_weight(term("sub", EVENT_TIME, constant(node.inputs[0].params.delay)))
     earlier = term("mul", term("when", even, odds, evens), constant(2.0 ** (-2 * HALF_LIVES_KEPT)))
     return term("div", term("add", term("when", even, evens, odds), earlier), weight)
 
 
 def _ask_series(node: Node, value: Term, question: tuple[int, int], items: Items | None) -> Term:
     window = node.inputs[0]
-    store = StoreKey(window.params[0], window.params[1], "series", 0, value.id, _counted(node))
+    store = StoreKey(window.params.topic, window.params.keys, "series", 0, value.id, _counted(node))
     return term("answer", _view(window, store, _reach(window), items), value, params=question)
 
 
@@ -237,7 +242,7 @@ def _in_own_form(node: Node, items: Items | None) -> Term:
 
 
 def _isin(node: Node, items: Items | None) -> Term:
-    (values,) = node.params
+    values = node.params.values
     form = own_form(*node.inputs)
     if form == CODE:
         bits = {text_code(v) if isinstance(v, str) else int(v) for v in values if isinstance(v, str) or _is_int(v)}
@@ -253,7 +258,7 @@ def _is_int(number: float) -> bool:
 
 def _list_contains(node: Node, _: Items | None) -> Term:
     """One spelling for 1, 1.0 and True, which are one key to `term` but differ in an id."""
-    path, wanted = node.params[1], node.params[3]
+    path, wanted = node.params.path, node.params.value
     return leaf(node.op, path, int(wanted) if not isinstance(wanted, str) and _is_int(wanted) else wanted)
 
 
@@ -270,15 +275,15 @@ _RULES: dict[str, Callable[[Node, Items | None], Term]] = {
     **dict.fromkeys(("count", "sum", "mean", "var", "min", "max", "seconds_since_last"), _from_totals),
     "decayed_sum": _decayed_sum,
     "distinct": lambda n, items: _ask_series(n, lower(n.inputs[2], own_form(n.inputs[2])), (DISTINCT, 0), items),
-    "quantile": lambda n, items: _ask_series(n, lower(n.inputs[2]), (QUANTILE, bits_of(n.params[0])), items),
+    "quantile": lambda n, items: _ask_series(n, lower(n.inputs[2]), (QUANTILE, bits_of(n.params.q)), items),
     "eq": _in_own_form,
     "is_null": _in_own_form,
     "isin": _isin,
     "hash": _hash,
     "bucketize": lambda n, items: term(
-        n.op, lower(n.inputs[0], NUMBER, items), params=(tuple(map(bits_of, n.params[0])),)
+        n.op, lower(n.inputs[0], NUMBER, items), params=(tuple(map(bits_of, n.params.edges)),)
     ),
     "seconds_between": lambda n, items: _seconds(*[lower(source, NUMBER, items) for source in n.inputs]),
-    "list_length": lambda n, _: leaf(n.op, n.params[1]),
+    "list_length": lambda n, _: leaf(n.op, n.params.path),
     "list_contains": _list_contains,
 }

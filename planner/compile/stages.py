@@ -104,7 +104,7 @@ def _plan_lookups(
         store, reach = view.params
         if store.kind == "totals":
             positions = stores[store].positions
-            places = {a: positions[lane_of(a)] + a.params[1] * TILE_LANES for a in grouped[view]}
+            places = {a: positions[lane_of(a)] + a.params.argument * TILE_LANES for a in grouped[view]}
             planned, offsets = _view_of_totals(reach, width, places)
         else:
             planned, offsets = _view_of_series(reach, width, in_order(grouped[view]))
@@ -139,7 +139,7 @@ def _view_of_series(reach: Reach, offset: int, answers: Sequence[Term]) -> tuple
     offsets: dict[Term, int] = {}
     questions, position = [], offset
     for (kind, value, argument), group in grouped.items():
-        ranks = [0 if kind in (FIRST, DISTINCT, QUANTILE) else answer.params[1] for answer in group]
+        ranks = [0 if kind in (FIRST, DISTINCT, QUANTILE) else answer.params.argument for answer in group]
         questions.append(Question(kind, value, argument if kind == QUANTILE else max(ranks) + 1))
         offsets |= {answer: position + rank for answer, rank in zip(group, ranks, strict=True)}
         position += questions[-1].width

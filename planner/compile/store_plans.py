@@ -68,7 +68,7 @@ def plan_stores(
     asked = set[Term]().union(*served.values())
     by_store: dict[StoreKey, set[Term]] = {}
     for view, group in by_view(asked | standing_by).items():
-        by_store.setdefault(view.params[0], set()).update(group)
+        by_store.setdefault(view.params.store, set()).update(group)
     stores = {}
     for key, answers in sorted(by_store.items(), key=lambda entry: entry[0].id):
         triggers = [topic for topic, reads in served.items() if not answers.isdisjoint(reads)]
@@ -82,13 +82,13 @@ def plan_stores(
 def by_view(answers: Iterable[Term]) -> dict[Term, list[Term]]:
     grouped: defaultdict[Term, list[Term]] = defaultdict(list)
     for answer in answers:
-        grouped[answer.inputs[0]].append(answer)
+        grouped[answer.view].append(answer)
     return grouped
 
 
 def _plan_store(key: StoreKey, basis: _Basis, previous: StorePlan | None) -> StorePlan:
     answers, asked, grace_us, shard_key, shard = basis
-    reaches = {view.params[1] for view in {answer.inputs[0] for answer in answers}}
+    reaches = {view.params.reach for view in {answer.view for answer in answers}}
     tiles: list[Tile] = []
     if key.kind == "totals":
         operands = {operand for answer in answers for operand in answer.inputs[1:]}

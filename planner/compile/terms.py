@@ -7,9 +7,22 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from f3.artifacts.graph.nodes import digest
+from f3.artifacts.graph.nodes import NO_PARAMS, Params, digest, params_class
 from f3.artifacts.graph.schema import TIME, list_of
 from f3.planner.opcodes import NULL
+
+# The terms that have parameters, and the names of those.
+_PARAMS = {
+    "leaf": params_class("kind", "path", "*arguments"),
+    "view": params_class("store", "reach"),
+    # Of totals: the kind of lane, and 1 for a sum's rounding error. Of a series: the question, and its parameter.
+    "answer": params_class("kind", "argument"),
+    "const": params_class("bits"),
+    "isin": params_class("values"),
+    "bucketize": params_class("edges"),
+    "bucket": params_class("buckets"),
+    "set_bit": params_class("position"),
+}
 
 
 class Term:
@@ -18,13 +31,14 @@ class Term:
     __slots__ = ("__weakref__", "_id", "inputs", "leaves", "op", "params", "per_item", "reads")
 
     def __init__(self, op: str, inputs: tuple["Term", ...], params: tuple[Any, ...]) -> None:
-        self.op, self.inputs, self.params, self._id = op, inputs, params, ""
+        self.op, self.inputs, self._id = op, inputs, ""
+        self.params: Params = _PARAMS[op](params) if params else NO_PARAMS
         self.leaves: frozenset[Term]  # The triggering event's columns that it reads.
         self.reads: frozenset[Term]  # The answers from state that it reads.
         self.per_item: bool  # Whether it differs between the items of a list.
         if op == "leaf":
             self.leaves, self.reads = frozenset([self]), _NOTHING
-            self.per_item = list_of(params[1]) is not None and not params[0].startswith("list_")
+            self.per_item = list_of(self.params.path) is not None and not self.params.kind.startswith("list_")
         elif op == "answer":  # Its other inputs belong to the stored events.
             self.leaves, self.reads, self.per_item = inputs[0].leaves, frozenset([self]), inputs[0].per_item
         else:
@@ -35,8 +49,13 @@ class Term:
             self.leaves, self.reads, self.per_item = leaves, reads, per_item
 
     @property
+    def view(self) -> "Term":
+        """The view that an "answer" term reads."""
+        return self.inputs[0]
+
+    @property
     def id(self) -> str:
-        """The same in every process."""
+        """A digest of its content, which is the same in every process."""
         if not self._id:
             params = [[*p[:-1], p.only and p.only.id] if isinstance(p, StoreKey) else p for p in self.params]
             self._id = digest([self.op, [source.id for source in self.inputs], params])

@@ -47,7 +47,7 @@ class Lane(NamedTuple):
 
 @lru_cache(maxsize=1 << 17)
 def lane_of(answer: Term) -> Lane:
-    return Lane(answer.params[0], *answer.inputs[1:])
+    return Lane(answer.params.kind, *answer.inputs[1:])
 
 
 @dataclass

@@ -11,7 +11,7 @@ from f3.planner.simd.arrow_columns import column_of, fill_leaf
 from f3.planner.simd.interpreter import Interpreter
 from f3.planner.state.store import StoreRows
 
-_TRUE_BITS = TRUE.params[0]
+_TRUE_BITS = TRUE.params.bits
 
 
 class Inputs:

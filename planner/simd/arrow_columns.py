@@ -22,7 +22,7 @@ def column_of(table: pa.Table, path: str) -> pa.Array:
 
 def fill_leaf(leaf: Term, table: pa.Table, out: Ints) -> None:
     """One value for each event or, if the leaf lies in a list, for each item."""
-    kind, path, *arguments = leaf.params
+    kind, path, arguments = leaf.params.kind, leaf.params.path, leaf.params.arguments
     values = column_of(table, path)
     if leaf.per_item:
         values = values.flatten()

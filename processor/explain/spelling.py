@@ -52,13 +52,14 @@ class Spelling:
             self._windows += 1
             return f"W{self._windows}"
         if op == "const":
-            return _time(params[1]) if node.type == "time" else _literal(params[1])
+            return _time(params.value) if node.type == "time" else _literal(params.value)
         if op in ("field", "trigger_field"):
-            return str(params[-2])
+            return str(params.path)
         if op == "event_time":
             return "event time"
         if op in ("list_length", "list_contains"):
-            return str(params[1]).partition("[]")[0] + (f".has({_literal(params[3])})" if params[3:] else ".length()")
+            call = f"has({_literal(params.value)})" if op == "list_contains" else "length()"
+            return f"{params.path.partition('[]')[0]}.{call}"
         if op == "cell":
             return f"{self[inputs[0]]}.{self._operand(inputs[1])}"
         if op == "not":

@@ -43,7 +43,7 @@ class Job:
 
     def remembered_topics(self) -> set[str]:
         """Those that a window or a lookup reads."""
-        return {node.params[0] for node in self.nodes if node.op in ("window", "row")}
+        return {node.params.topic for node in self.nodes if node.op in ("window", "row")}
 
     def check_topics(self, given: Collection[str], needed: Collection[str], how: str) -> None:
         """`how` spells the way to give a topic's events, with {} for the topic."""

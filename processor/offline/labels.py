@@ -141,7 +141,7 @@ def _holds_lists(job: Job, columns: Mapping[str, Values]) -> bool:
         first = next((value for value in python_values(columns[each][:100]) if value is not None), None)
         if isinstance(first, list) or (isinstance(first, str) and first.startswith("[")):
             return True
-    if any(node.op.startswith("list_") and list_of(node.params[1]) == each for node in job.nodes):
+    if any(node.op.startswith("list_") and list_of(node.params.path) == each for node in job.nodes):
         raise F3Error(f"a feature reads the whole list {each!r}; give the labels a column that holds it")
     return False
 

@@ -36,7 +36,8 @@ class Coverage:
         return self._by_node[aggregate.id]
 
     def _work_out(self, window: Node, operands: Iterable[Node]) -> Covered:
-        topic, keys, _, delay_us, hop_us, _ = window.params
+        params = window.params
+        topic, keys, delay_us, hop_us = params.topic, params.keys, params.delay, params.hop
         reach, seen = reach_us(window), self._sources.get(topic)
         if seen is None or seen.first_us is None or seen.latest_us is None:
             return Covered(topic, reach, 0.0, 0)
@@ -49,8 +50,7 @@ class Coverage:
 
 
 def reach_us(window: Node) -> int:
-    width_us, delay_us = window.params[2:4]
-    return int(width_us + delay_us)
+    return int(window.params.width + window.params.delay)
 
 
 def spell_roughly(length_us: int) -> str:

@@ -118,9 +118,10 @@ def _reaches(feature: FeatureArtifact) -> set[tuple[str, int, object]]:
     reaches: set[tuple[str, int, object]] = set()
     for node in inputs_first(feature.graph):
         if node.op == "window":
-            reaches.add((node.params[0], reach_us(node), node.params[2:5]))
+            params = node.params
+            reaches.add((params.topic, reach_us(node), (params.width, params.delay, params.hop)))
         elif node.op == "decayed_sum":
-            reaches.add((node.inputs[0].params[0], node.params[0], node.op))
+            reaches.add((node.inputs[0].params.topic, node.params.half_life, node.op))
     return reaches
 
 

@@ -1,5 +1,6 @@
 """Invariant 5: a node's id depends only on its operation, parameters and input ids."""
 
+import pickle
 import random
 from datetime import timedelta
 
@@ -140,3 +141,10 @@ def test_different_work_has_different_ids():
     values += [f3.hash(ADS.type, ADS.user_id, buckets=9), f3.hash(ADS.user_id, ADS.type, buckets=9)]
     values += [f3.Source("other", time="ts", fields={"price": float}).price, price]
     assert len({value.nodes[0].id for value in values}) == len(values)
+
+
+def test_parameters_are_read_by_name_even_after_pickling():
+    source = f3.Source("visits", time="ts", fields={"user": str})
+    count = source.by("user").window("2s", hop="1s").count().nodes[0]
+    params = pickle.loads(pickle.dumps(count)).inputs[0].params
+    assert (params.topic, params.width, params.delay, params.hop) == ("visits", 2_000_000, 0, 1_000_000)
