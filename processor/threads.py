@@ -1,16 +1,25 @@
 """The worker's background threads."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
 from threading import Event, Thread
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 SWITCH_SECONDS, QUICK_SWITCH_SECONDS = 0.0005, 0.00005
 
 
 @contextmanager
 def giving_way() -> Iterator[None]:
-    """For long work in Python. One step of events lets go of the GIL dozens of times, and waits each time for it."""
+    """Makes threads hand over the GIL sooner, for the length of some long work in Python.
+
+    A micro-batch lets go of the GIL dozens of times, and each time waits a switch interval to get it back.
+    """
     usual = sys.getswitchinterval()
     sys.setswitchinterval(QUICK_SWITCH_SECONDS)
     try:
@@ -47,3 +56,33 @@ class Background:
             self._run()
         except BaseException as error:
             self._error = error
+
+
+class SerialExecutor:
+    """Runs calls in order on one thread. Unlike ThreadPoolExecutor, it lets the process exit while a call hangs."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        Thread(target=self._run, name=name, daemon=True).start()
+
+    def submit(self, call: Callable[[], Result]) -> Future[Result]:
+        """From any thread. After `close`, the future may never finish."""
+        future: Future[Result] = Future()
+        self._calls.put(partial(_resolve, future, call))
+        return future
+
+    def close(self) -> None:
+        """Ends the thread after the calls that were submitted. Does not wait."""
+        self._calls.put(None)
+
+    def _run(self) -> None:
+        while call := self._calls.get():
+            call()
+            del call  # Or it would keep a Kafka client alive until the next one came.
+
+
+def _resolve(future: Future[Result], call: Callable[[], Result]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)

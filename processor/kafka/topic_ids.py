@@ -20,23 +20,35 @@ class Described(NamedTuple):
     partitions: int
 
 
-def describe(admin: AdminClient, settings: Settings, topics: Collection[str]) -> dict[str, Described]:
-    """In one request. Leaves out a topic that is missing or forbidden, and all of them if the cluster is silent."""
-    if settings.embedded or not topics:  # The embedded cluster never answers.
-        return dict.fromkeys(topics, Described("", 0))
-    found = {}
-    for topic, reply in admin.describe_topics(TopicCollection(list(topics)), request_timeout=REQUEST_SECONDS).items():
-        with suppress(KafkaException):
-            id = (description := reply.result()).topic_id
-            is_null = not (id.get_most_significant_bits() or id.get_least_significant_bits())
-            found[topic] = Described("" if is_null else str(id), len(description.partitions))
-    return found
+class TopicLookup:
+    """One request for the ids of some topics. Making it does not wait for the reply."""
+
+    def __init__(self, admin: AdminClient, settings: Settings, topics: Collection[str]) -> None:
+        self.asked_at = time.monotonic()
+        self._assumed = dict.fromkeys(topics if settings.embedded else (), Described("", 0))
+        self._replies = {}
+        if topics and not settings.embedded:  # The embedded cluster never answers.
+            self._replies = admin.describe_topics(TopicCollection(list(topics)), request_timeout=REQUEST_SECONDS)
+
+    @property
+    def is_done(self) -> bool:
+        return all(reply.done() for reply in self._replies.values())
+
+    def result(self) -> dict[str, Described]:
+        """Waits for the reply. Leaves out a topic that is missing or forbidden, and all if the cluster is silent."""
+        found = dict(self._assumed)
+        for topic, reply in self._replies.items():
+            with suppress(KafkaException):
+                id = (description := reply.result()).topic_id
+                is_null = not (id.get_most_significant_bits() or id.get_least_significant_bits())
+                found[topic] = Described("" if is_null else str(id), len(description.partitions))
+        return found
 
 
 def id_of(settings: Settings, topic: str) -> str:
     """For a topic that exists, though some broker may have yet to hear of it. Raises Unreachable."""
     admin, deadline = clients.admin(settings), time.monotonic() + ADMIN_TIMEOUT_SECONDS
-    while not (found := describe(admin, settings, [topic])):
+    while not (found := TopicLookup(admin, settings, [topic]).result()):
         if time.monotonic() > deadline:
             raise clients.Unreachable(f"Kafka does not describe topic {topic!r}; check the brokers")
         partition_count(admin, settings, topic)  # Each reply names the broker to ask next.

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from concurrent.futures import Future, wait
 from threading import Event
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from f3.artifacts.errors import F3Error
 from f3.planner.opcodes import NEVER
 from f3.processor import metrics
+from f3.processor.clock import SYSTEM_CLOCK, Clock
 from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.served import Served
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import MissingOffset
 from f3.processor.kafka.topic_ids import Described, id_of
@@ -25,12 +28,14 @@ from f3.processor.worker.monitor.gauges import announce_plan, measure_state
 from f3.processor.worker.monitor.reporter import Reporter
 from f3.processor.worker.monitor.trimmer import Trimmer
 from f3.processor.worker.rollout.rollout import Rollout
+from f3.processor.worker.rollout.vector_topics import VectorTopics
 from f3.processor.worker.state_folder import StateFolder
 
 TRANSACTION_SECONDS = 0.025  # At most: a transaction ends as soon as there is nothing to do.
 BACKLOG_EVENTS, BACKLOG_TRANSACTION_SECONDS = 30_000, 0.1  # Behind this many, the rate matters more than the delay.
 QUIET_COMMIT_SECONDS = 0.5  # Positions that moved without output are committed too, so that others can let go.
 SNAPSHOT_SLICE_SECONDS, MAX_SLICE_SECONDS = 0.004, 0.25
+IDLE_SECONDS = 0.02  # How long the loop waits for work before it looks at the group again.
 DRAIN_SECONDS = 8.0
 STUCK_SECONDS = 120.0
 COMPLAINT_SECONDS = 5.0
@@ -41,7 +46,8 @@ log = logging.getLogger("f3.worker")
 class Worker:
     """Connects when it is made, and raises F3Error if it cannot."""
 
-    def __init__(self, settings: Settings, folder: StateFolder) -> None:
+    def __init__(self, settings: Settings, folder: StateFolder, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._clock = clock
         self._settings, self._topics, self._folder = settings, Topics(settings), folder
         shard_count = self._topics.ensure()[self._topics.shards]
         self._shards_id = id_of(settings, self._topics.shards)
@@ -51,9 +57,11 @@ class Worker:
         self._shards = Shards(settings, shard_count)
         self._assignment = self._shards.assignment()
         self._output = Output(settings, folder, self._is_out_of_time)
-        self._rollout = Rollout(settings, Described(self._shards_id, shard_count), self.progress, self._news.set)
-        self._monitor = ClusterMonitor(settings, self.progress, lambda: self._rollout.vector_topics.partitions)
-        self._ingester = Ingester(settings, self.progress, self._monitor)
+        self._vector_topics = VectorTopics(settings)
+        shards = Described(self._shards_id, shard_count)
+        self._rollout = Rollout(settings, shards, self._vector_topics, self.progress, self._news.set)
+        self._monitor = ClusterMonitor(settings, self.progress, self._vector_topics)
+        self._ingester = Ingester(settings, self.progress, self._monitor, clock)
         reporter = Reporter(
             settings,
             folder.identity.worker_id,
@@ -62,6 +70,7 @@ class Worker:
             self._monitor,
             self._ingester.unread,
             self._news,
+            clock,
         )
         self._threads = [
             self._ingester,
@@ -72,6 +81,7 @@ class Worker:
         ]
         self._task: Task | None = None
         self._announced: object = None
+        self._preparing: tuple[Served, Future[None]] | None = None
         self._heard: object = None
         self._restored_from = -1
         self._complained_at = -COMPLAINT_SECONDS
@@ -140,7 +150,7 @@ class Worker:
             self._drop_task()
         if self._task is None:
             if self._settings.shard_key and not shards.has_heard:
-                time.sleep(0.02)
+                time.sleep(IDLE_SECONDS)
                 return None
             metrics.RESTORING.set(True)
             self._task = Task(
@@ -188,7 +198,7 @@ class Worker:
 
     def _work(self, task: Task) -> None:
         is_open = self._output.opened_at is not None
-        micro_batch = task.upcoming(0 if is_open else 0.02, self._needed_from())
+        micro_batch = task.upcoming(0 if is_open else IDLE_SECONDS, self._needed_from())
         self._progress = task.progress()
         if micro_batch is not None and task.must_switch(micro_batch, self._needed_from()):
             # The state cannot go back across a switch, so nothing before one is left uncommitted.
@@ -197,8 +207,7 @@ class Worker:
             else:
                 task.switch(micro_batch.served)
             return
-        self._announce(task, micro_batch)
-        if micro_batch is not None:
+        if self._announce(task, micro_batch) and micro_batch is not None:
             self._serve(task)
             self._progress = task.progress()
         if self._is_time_to_commit(task, was_busy=micro_batch is not None):
@@ -213,23 +222,34 @@ class Worker:
             return now - opened_at > BACKLOG_TRANSACTION_SECONDS
         return not task.has_work or now - opened_at > TRANSACTION_SECONDS
 
-    def _announce(self, task: Task, micro_batch: MicroBatch | None) -> None:
-        """Before a plan's first vector. Those that a replay only passes through are left out."""
+    def _announce(self, task: Task, micro_batch: MicroBatch | None) -> bool:
+        """Gets Kafka and the metrics ready for a plan's first vector. False while the micro-batch must wait for that.
+
+        Skips the plans that a replay only passes through.
+        """
         if task.served is self._announced:
-            return
-        if (
-            (micro_batch.served is task.served and micro_batch.end > self._needed_from())
-            if micro_batch
-            else task.caught_up
-        ):
+            return True
+        if micro_batch is None:
+            is_due = task.caught_up
+        else:
+            is_due = micro_batch.served is task.served and micro_batch.end > self._needed_from()
+        if not is_due:
+            return True
+        if self._preparing is None or self._preparing[0] is not task.served:
             self._check_deployment(task)
-            self._rollout.vector_topics.prepare(task.state.state_spec.plan)
-            announce_plan(task.state, task.served)
-            self._announced = task.served
+            self._preparing = task.served, self._vector_topics.prepare(task.state.state_spec.plan)
+        prepared = self._preparing[1]
+        if not wait([prepared], IDLE_SECONDS).done:
+            return False
+        self._preparing = None
+        prepared.result()
+        announce_plan(task.state, task.served)
+        self._announced = task.served
+        return True
 
     def _serve(self, task: Task) -> None:
         micro_batch, batches = task.run_micro_batch(self._assignment)
-        passes, partitions = task.state.state_spec.plan.passes, self._rollout.vector_topics.partitions
+        passes, partitions = task.state.state_spec.plan.passes, self._vector_topics.partitions
         triggers = {output.layout.model: one.topic for one in passes for output in one.outputs}
         for vectors in batches:
             self._output.send_vectors(vectors, triggers[vectors.layout.model], partitions)
@@ -308,5 +328,6 @@ class Worker:
         self._shards.close()
         for thread in self._threads:
             thread.stop(3)
+        self._vector_topics.close()
         if self._task:
             self._task.close()

@@ -1,6 +1,5 @@
 """Gathers one source's decoded messages into the journal's next record."""
 
-import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ from confluent_kafka import Message
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import TIME, SourceSpec
 from f3.processor import metrics
+from f3.processor.clock import Clock
 from f3.processor.codecs.decoder import Decoder
 from f3.processor.codecs.events.limits import SECONDS_ADVICE, seem_to_be_seconds
 from f3.processor.codecs.registry import Registry
@@ -27,8 +27,8 @@ class TimesInSeconds(F3Error):
 
 
 class Batcher:
-    def __init__(self, spec: SourceSpec, registry: Registry) -> None:
-        self.spec = spec
+    def __init__(self, spec: SourceSpec, registry: Registry, clock: Clock) -> None:
+        self.spec, self._clock = spec, clock
         self._decoder = Decoder(spec, registry)
         self._events: list[pa.Table] = []
         self._dead: list[pa.Table] = []
@@ -45,7 +45,7 @@ class Batcher:
 
         Raises RegistryUnavailable or TimesInSeconds, after which the rest can be added again.
         """
-        decoded = self._decoder.decode(messages, time.time_ns() // 1000)
+        decoded = self._decoder.decode(messages, self._clock.wall_us())
         table, kept, reasons = decoded.table, decoded.kept, decoded.dead
         if self.may_count_seconds and len(table):
             if seem_to_be_seconds(table[TIME], self.spec.time_unit):

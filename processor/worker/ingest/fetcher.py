@@ -110,7 +110,7 @@ class Fetcher:
         cursor.is_fetching = wanted
 
     def take(self, timeout: float) -> tuple[int, dict[str, list[Message]], list[Message]]:
-        """How many came, the messages by topic, and the notices, which are to be heeded after those."""
+        """Returns how many came, the messages by topic, and the notices, which are to be handled after those."""
         messages = take(self._consumer, MESSAGES_AT_ONCE, timeout)
         if not (count := len(messages)):
             return 0, {}, []
@@ -127,12 +127,15 @@ class Fetcher:
         return count, by_topic, notices
 
     def rest(self, topic: str) -> None:
-        """After a while, it is fetched again from its cursors."""
+        """Pauses a topic for a few seconds, after which it is fetched again from its cursors."""
         self._resting_until[topic] = time.monotonic() + REST_SECONDS
         self._stop_fetching(topic)
 
     def _stop_doubted_topics(self) -> set[str]:
-        """After fetching: the consumer carries on at its old offset in a topic that has been replaced."""
+        """Stops fetching the topics whose ids the cluster does not confirm, and returns them.
+
+        Call it after fetching, since the consumer carries on at its old offset in a topic that has been replaced.
+        """
         doubted = {topic for topic, id in self.ids.items() if not self._source_ids.confirms(topic, id)}
         for topic in doubted:
             self._stop_fetching(topic)
@@ -144,7 +147,7 @@ class Fetcher:
                 self._fetch(source, cursor, False)
 
     def handle_notice(self, notice: Message) -> None:
-        """Raises F3Error if events were lost, or the consumer is."""
+        """Handles a partition's end or an error. Raises F3Error if events were lost or the consumer has failed."""
         source, error = (notice.topic() or "", notice.partition() or 0), notice.error()
         cursor = self.cursors.get(source)
         assert error is not None
@@ -186,7 +189,7 @@ class Fetcher:
         cursor.position = low
 
     def is_at_end(self, source: Input, cursor: Cursor, was_drained: bool) -> bool:
-        """Needs recent word from the broker: after a pause or an outage, silence proves nothing."""
+        """Whether a broker has recently said that the partition has no more. Silence alone may be an outage."""
         if cursor.is_gone:
             return True
         ends, now = self._monitor.ends, time.monotonic()

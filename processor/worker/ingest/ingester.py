@@ -12,6 +12,7 @@ from confluent_kafka import KafkaError, Message
 
 from f3.artifacts.durations import SECOND_US
 from f3.planner.opcodes import NEVER
+from f3.processor.clock import Clock
 from f3.processor.codecs.registry import Registry, RegistryUnavailable
 from f3.processor.journal.reading import WRITING
 from f3.processor.journal.records import Part, write_record
@@ -36,10 +37,12 @@ log = logging.getLogger("f3.worker")
 
 
 class Ingester(Background):
-    def __init__(self, settings: Settings, progress: Callable[[], Progress], monitor: ClusterMonitor) -> None:
+    def __init__(
+        self, settings: Settings, progress: Callable[[], Progress], monitor: ClusterMonitor, clock: Clock
+    ) -> None:
         super().__init__()
         self._settings, self._topics = settings, Topics(settings)
-        self._progress, self._monitor = progress, monitor
+        self._progress, self._monitor, self._clock = progress, monitor, clock
         self._producer = clients.producer(settings, defaults=WRITING)
         self._registry = Registry(settings)
         self._source_ids = SourceIds(settings, monitor.admin)
@@ -47,7 +50,7 @@ class Ingester(Background):
         self._cursors = self._fetcher.cursors
         self._batchers: dict[str, Batcher] = {}
         self._served: Served | None = None  # What the batchers were made for.
-        self.unread: dict[str, str] = {}  # Why each topic that rests does.
+        self.unread: dict[str, str] = {}  # Why each paused topic is not being read.
         self._clock_ahead_us = 0
         self._written_at = 0.0
         self._was_drained = False
@@ -95,7 +98,7 @@ class Ingester(Background):
             if former is None or former.spec != spec:
                 if former and former.count:
                     self._write_topic(progress, topic, marks_only=False)
-                self._batchers[topic] = Batcher(spec, self._registry)
+                self._batchers[topic] = Batcher(spec, self._registry, self._clock)
                 self._batchers[topic].may_count_seconds = topic not in progress.seen
 
     def _consume(self, timeout: float) -> None:
@@ -156,7 +159,7 @@ class Ingester(Background):
         return self._fetcher.is_at_end(source, cursor, self._was_drained)
 
     def _write_topic(self, progress: Progress, topic: str, marks_only: bool) -> None:
-        wall_us = time.time_ns() // 1000
+        wall_us = self._clock.wall_us()
         self._clock_ahead_us = max(self._clock_ahead_us, progress.clock_us - wall_us)
         clock_us, parts = wall_us + self._clock_ahead_us, []
         for source, cursor in self._cursors.items():
@@ -165,7 +168,7 @@ class Ingester(Background):
                 cursor.written, cursor.marked_us = cursor.position, clock_us if at_end else -NEVER
                 cursor.is_new = False
         if parts or not marks_only:
-            partitions = max(self._fetcher.partitions(progress, topic), *(part.partition + 1 for part in parts))
+            partitions = max([self._fetcher.partitions(progress, topic), *(part.partition + 1 for part in parts)])
             id, live_from_us = self._fetcher.ids[topic], wall_us - 60 * SECOND_US
             if self._is_backlog(topic, parts):
                 live_from_us = 0

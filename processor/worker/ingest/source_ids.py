@@ -8,7 +8,7 @@ from confluent_kafka.admin import AdminClient
 
 from f3.artifacts.errors import F3Error
 from f3.processor.journal.records import Identity
-from f3.processor.kafka.topic_ids import Described, describe
+from f3.processor.kafka.topic_ids import Described, TopicLookup
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 
@@ -19,13 +19,18 @@ log = logging.getLogger("f3.worker")
 
 
 class SourceIds:
-    """The cluster's recent word on the sources. For one thread, which it holds up while it asks."""
+    """The ids that the cluster has recently given for the source topics. For one thread.
+
+    It asks again before an answer expires. So its thread waits only after `doubt`, or when the cluster is too slow
+    to answer in time: no message may be accepted on an expired answer.
+    """
 
     def __init__(self, settings: Settings, admin: AdminClient) -> None:
         self._settings, self._admin = settings, admin
         self._topics: frozenset[str] = frozenset()
         self._found: dict[str, Described] = {}
         self._trusted_until = 0.0
+        self._lookup: TopicLookup | None = None
         self._announced: set[Identity] = set()
 
     def follow(self, topics: Collection[str]) -> None:
@@ -34,12 +39,20 @@ class SourceIds:
             self.doubt()
 
     def doubt(self) -> None:
-        self._trusted_until = 0.0
+        """Makes the next answer come from a request that is sent after this call."""
+        self._trusted_until, self._lookup = 0.0, None
 
     def _recent(self) -> dict[str, Described]:
-        if time.monotonic() >= self._trusted_until:
-            self._found = describe(self._admin, self._settings, self._topics)
+        if self._lookup and self._lookup.is_done:
+            # From when it was asked, since the reply may have lain here for any length of time.
+            self._found, self._trusted_until = self._lookup.result(), self._lookup.asked_at + TRUSTED_SECONDS
+            self._lookup = None
+        left = self._trusted_until - time.monotonic()
+        if left <= 0:
+            self._found, self._lookup = TopicLookup(self._admin, self._settings, self._topics).result(), None
             self._trusted_until = time.monotonic() + TRUSTED_SECONDS
+        elif left < TRUSTED_SECONDS / 2 and self._lookup is None:
+            self._lookup = TopicLookup(self._admin, self._settings, self._topics)
         return self._found
 
     def confirms(self, topic: str, id: str) -> bool:
@@ -50,7 +63,7 @@ class SourceIds:
         return self._found[topic].partitions if topic in self._found else 0
 
     def news(self, progress: Progress) -> list[Identity]:
-        """What the journal has yet to be told, each once. Raises F3Error for a topic that has been replaced."""
+        """Returns the topic ids that the journal lacks, each once. Raises F3Error for a topic that was replaced."""
         news = []
         for topic, (id, partitions) in self._recent().items():
             if not id or id in progress.topic_ids.get(topic, ()):  # A broker that lags may still give a former id.

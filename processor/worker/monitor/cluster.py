@@ -19,6 +19,7 @@ from f3.processor.kafka.topics import Topics, partition_count
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 from f3.processor.threads import Background
+from f3.processor.worker.rollout.vector_topics import VectorTopics
 
 EVERY_SECONDS = 1.0
 POSITIONS_EVERY_SECONDS = 0.1
@@ -37,12 +38,10 @@ class Ends:
 
 
 class ClusterMonitor(Background):
-    def __init__(
-        self, settings: Settings, progress: Callable[[], Progress], vector_partitions: Callable[[], dict[str, int]]
-    ) -> None:
+    def __init__(self, settings: Settings, progress: Callable[[], Progress], vector_topics: VectorTopics) -> None:
         super().__init__()
         self._settings, self._topics = settings, Topics(settings)
-        self._progress, self._vector_partitions = progress, vector_partitions
+        self._progress, self._vector_topics = progress, vector_topics
         # Others may use it: being asked every second, it soon hears which brokers are there to ask.
         self.admin = clients.admin(settings)
         # It never joins the group, nor waits for a transaction. The admin client's call for the same offsets
@@ -86,9 +85,8 @@ class ClusterMonitor(Background):
     def _look(self, progress: Progress) -> None:
         partition_count(self.admin, self._settings, self._topics.journal)
         self.partitions = {topic: self._count(topic) for topic in progress.served.ingested}
-        vector_partitions = self._vector_partitions()
-        for topic, count in list(vector_partitions.items()):
-            vector_partitions[topic] = self._count(topic) or count
+        vector_counts = {topic: self._count(topic) for topic in self._vector_topics.partitions}
+        self._vector_topics.note_partitions({topic: count for topic, count in vector_counts.items() if count})
         own = [(topic, p) for topic, count in self.partitions.items() for p in range(count) if progress.owns(topic, p)]
         asked_at = time.monotonic()
         request = {TopicPartition(*source): OffsetSpec.latest() for source in [*own, (self._topics.journal, 0)]}

@@ -1,12 +1,12 @@
 """Writes the worker's report to the status topic."""
 
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from threading import Event
 
 from f3.planner.opcodes import NEVER
 from f3.processor import metrics
+from f3.processor.clock import Clock
 from f3.processor.journal.coverage import gaps_of
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
@@ -26,15 +26,16 @@ class Reporter(Background):
         settings: Settings,
         worker_id: str,
         progress: Callable[[], Progress],
-        planner: Rollout,
+        rollout: Rollout,
         monitor: ClusterMonitor,
         unread: Mapping[str, str],
         news: Event,
+        clock: Clock,
     ) -> None:
         super().__init__()
         self._topic, self._worker_id = Topics(settings).status, worker_id
-        self._progress, self._rollout, self._monitor, self._news = progress, planner, monitor, news
-        self._unread = unread
+        self._progress, self._rollout, self._monitor, self._news = progress, rollout, monitor, news
+        self._unread, self._clock = unread, clock
         self._producer = clients.producer(settings, defaults={"linger.ms": 0, "message.timeout.ms": 10_000})
 
     def stop(self, patience: float = 0.0) -> None:
@@ -73,7 +74,7 @@ class Reporter(Background):
         metrics.WARMING.set(len(warming))
         return WorkerReport(
             worker=self._worker_id,
-            at_ms=time.time_ns() // 1_000_000,
+            at_ms=self._clock.wall_us() // 1000,
             phase="serving" if progress.caught_up else "restoring",
             plan=served.id,
             catalogue_offset=offset,

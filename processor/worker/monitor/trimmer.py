@@ -21,9 +21,9 @@ log = logging.getLogger("f3.worker")
 class Trimmer(Background):
     """Only the owner of shard 0 trims, though two at once would do no harm."""
 
-    def __init__(self, settings: Settings, progress: Callable[[], Progress], planner: Rollout) -> None:
+    def __init__(self, settings: Settings, progress: Callable[[], Progress], rollout: Rollout) -> None:
         super().__init__()
-        self._settings, self._progress, self._rollout = settings, progress, planner
+        self._settings, self._progress, self._rollout = settings, progress, rollout
 
     def _run(self) -> None:
         pause = min(self._settings.trim_every_seconds, FIRST_TRIM_SECONDS)
@@ -37,7 +37,7 @@ class Trimmer(Background):
                     log.warning("could not trim the journal: %s", error)
 
     def _kept_from_us(self, serving: Plan, settled: MicroBatch) -> dict[str, int]:
-        """By the watermarks of the slowest shard, whose vectors may yet have to be made from what is kept."""
+        """The earliest time to keep of each topic. It follows the slowest shard, which may still need the events."""
         plans = [plan for plan in (serving, self._rollout.wanted_plan) if plan]
         kept_from = {}
         for topic, watermark_us in settled.watermarks.items():

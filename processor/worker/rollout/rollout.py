@@ -41,13 +41,19 @@ class Rollout(Background):
     """Every worker has one. The journal takes the first proposal, and all workers switch at that record."""
 
     def __init__(
-        self, settings: Settings, shards: Described, progress: Callable[[], Progress], on_settled: Callable[[], None]
+        self,
+        settings: Settings,
+        shards: Described,
+        vector_topics: VectorTopics,
+        progress: Callable[[], Progress],
+        on_settled: Callable[[], None],
     ) -> None:
         super().__init__()
         self._settings, self._shards = settings, shards
         self._progress, self._on_settled = progress, on_settled
         self._producer = clients.producer(settings, defaults=WRITING | {"delivery.report.only.error": False})
-        self.plans, self.vector_topics = PlanCache(), VectorTopics(settings, self._producer)
+        self.plans, self._vector_topics = PlanCache(), vector_topics
+        self._refused: set[str] = set()  # Models whose topics cannot be used.
         self.warming = Warming(settings, lambda: progress().offset)
         self.wanted_plan: Plan | None = None  # While it waits for history, which must not be trimmed.
         # Every record of the catalogue below the offset is served, set aside, or among these labels, which wait.
@@ -129,7 +135,7 @@ class Rollout(Background):
 
     def _circumstances(self, progress: Progress) -> tuple[Any, ...]:
         """All that could change the proposal, apart from the catalogue."""
-        retries = self.vector_topics.refused and int(time.monotonic() / RETRY_SECONDS)
+        retries = self._refused and int(time.monotonic() / RETRY_SECONDS)
         joined = progress.served.activation.warming and progress.caught_up_topics()
         warmers = self.warming.warmer, self.warming.finished()
         return progress.served, progress.loads, progress.owned.tobytes(), warmers, retries, joined
@@ -151,11 +157,11 @@ class Rollout(Background):
             self.wanted_plan = None
             return None, ()
 
-        self.vector_topics.try_topics(wanted.models)
+        self._refused = self._vector_topics.refused_among(wanted.models, self._refused)
         joining = joining_topics(served, wanted, progress.caught_up_topics())
         self.plans.of(whole.outcome, serving.plan, wanted)
         state_spec, missing_state = self._needs(progress, serving, whole)
-        if not (joining or self.vector_topics.refused or missing_state):
+        if not (joining or self._refused or missing_state):
             return whole, ()
         self.wanted_plan = state_spec.plan
 
@@ -185,7 +191,7 @@ class Rollout(Background):
             held |= {key: warmer.state_spec.plan.stores[key] for key in warmer.missing_state.stores}
 
         def waits(artifact: Artifact) -> bool:
-            if artifact.name in self.vector_topics.refused or any(spec.topic in joining for spec in artifact.sources):
+            if artifact.name in self._refused or any(spec.topic in joining for spec in artifact.sources):
                 return True
             columns = [lower(node) for node in artifact.graph] if isinstance(artifact, FeatureArtifact) else []
             needed = plan_stores({}, answers_of(columns), self._wanted.sources, shard_key, {})
@@ -198,7 +204,7 @@ class Rollout(Background):
 
     def _submit(self, progress: Progress, proposal: Proposal) -> None:
         served = progress.served
-        self.vector_topics.prepare(self.plans.of(proposal.outcome))
+        self._vector_topics.prepare(self.plans.of(proposal.outcome)).result()
         unknown = [topic for topic in proposal.outcome.ingested if topic not in served.ingested]
         changes: dict[str, Any] = {"partitions": {topic: self._partitions_of(topic) for topic in unknown}}
         if served.offset < 0:

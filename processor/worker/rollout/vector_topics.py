@@ -1,49 +1,70 @@
-"""What must exist in Kafka before a model's first vector: its topic and its layout."""
+"""Makes what must exist in Kafka before a model's first vector: its topic and its layout."""
 
 import logging
-from collections.abc import Iterable
-
-from confluent_kafka import Producer
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 
 from f3.artifacts.errors import F3Error
 from f3.planner.compile.plan import Plan
 from f3.processor.catalogue.layouts import write_layouts
-from f3.processor.kafka.clients import Unreachable
+from f3.processor.journal.reading import WRITING
+from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
+from f3.processor.threads import SerialExecutor
 
 log = logging.getLogger("f3.worker")
 
 
 class VectorTopics:
-    def __init__(self, settings: Settings, producer: Producer) -> None:
-        self._settings, self._topics, self._producer = settings, Topics(settings), producer
-        self._layouts_written: set[int] = set()
-        self.partitions: dict[str, int] = {}  # By topic.
-        self.refused: set[str] = set()  # Models whose topics cannot be used.
+    """Has a thread of its own, the only one that writes layouts or replaces `partitions`."""
 
-    def prepare(self, plan: Plan) -> None:
-        """From any thread. Raises F3Error."""
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._topics = settings, Topics(settings)
+        self._producer = clients.producer(settings, defaults=WRITING | {"delivery.report.only.error": False})
+        self._executor = SerialExecutor("vector-topics")
+        self._layouts_written: set[int] = set()
+        self.partitions: Mapping[str, int] = {}  # By topic. Never changed in place, so any thread may read it.
+
+    def prepare(self, plan: Plan) -> Future[None]:
+        """Starts to create the plan's topics and to write its layouts. The future may raise F3Error."""
+        return self._executor.submit(lambda: self._prepare(plan))
+
+    def note_partitions(self, counts: Mapping[str, int]) -> None:
+        """Takes partition counts that another thread has looked up. Does not wait."""
+        self._executor.submit(lambda: self._note_partitions(counts))
+
+    def refused_among(self, models: Iterable[str], reported: set[str]) -> set[str]:
+        """Creates the models' topics on the caller's thread, and returns the models whose topics cannot be used.
+
+        Logs those that are not among `reported`. Raises Unreachable.
+        """
+        refused = set()
+        for model in models:
+            try:
+                if counts := self._create_if_unknown(model):
+                    self.note_partitions(counts)
+            except clients.Unreachable:
+                raise
+            except F3Error as error:
+                refused.add(model)
+                if model not in reported:
+                    log.error("cannot serve model %r yet: %s", model, error)
+        return refused
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _prepare(self, plan: Plan) -> None:
         for layout in plan.layouts:
-            self._ensure_topic(layout.model)
+            self._note_partitions(self._create_if_unknown(layout.model))
         if unwritten := [layout for layout in plan.layouts if layout.id not in self._layouts_written]:
             write_layouts(self._producer, self._settings, unwritten)
             self._layouts_written.update(layout.id for layout in unwritten)
 
-    def try_topics(self, models: Iterable[str]) -> None:
-        """Brings `refused` up to date. Raises Unreachable."""
-        refused = set()
-        for model in models:
-            try:
-                self._ensure_topic(model)
-            except Unreachable:
-                raise
-            except F3Error as error:
-                refused.add(model)
-                if model not in self.refused:
-                    log.error("cannot serve model %r yet: %s", model, error)
-        self.refused = refused
+    def _note_partitions(self, counts: Mapping[str, int]) -> None:
+        self.partitions = {**self.partitions, **counts}
 
-    def _ensure_topic(self, model: str) -> None:
-        if (topic := self._topics.vectors(model)) not in self.partitions:
-            self.partitions |= self._topics.ensure(topic)
+    def _create_if_unknown(self, model: str) -> dict[str, int]:
+        topic = self._topics.vectors(model)
+        return {} if topic in self.partitions else self._topics.ensure(topic)

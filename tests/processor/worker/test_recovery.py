@@ -12,7 +12,7 @@ from confluent_kafka import TopicPartition
 
 import f3
 from f3.artifacts.errors import F3Error
-from f3.processor.kafka import clients
+from f3.processor.kafka import clients, topic_ids
 from f3.processor.kafka.reading import take
 from f3.processor.task import rewind_buffer
 from f3.processor.task.plan_cache import PlanCache
@@ -168,7 +168,7 @@ def test_with_a_shard_key_each_worker_keeps_only_its_own_users(deployment, shop)
     shop.check()
 
     def rows(worker, field):
-        stores = worker.worker._computer.state.engine.stores
+        stores = worker.worker._task.state.engine.stores
         return sum(store.log.live_rows for key, store in stores.items() if key.keys[0][0] == field)
 
     deployment.until(lambda: all(rows(worker, "ad") == 3000 for worker in workers))
@@ -198,7 +198,7 @@ def test_a_state_that_is_rebuilt_is_freed_without_the_garbage_collector(deployme
     first = deployment.start(shard_key="user")
     shop.send(100)
     shop.check(samples=2)
-    stores = [weakref.ref(store) for store in first.worker._computer.state.engine.stores.values()]
+    stores = [weakref.ref(store) for store in first.worker._task.state.engine.stores.values()]
     gc.freeze()
     deployment.start(shard_key="user")
     deployment.until(lambda: not any(store() for store in stores))
@@ -241,7 +241,9 @@ def test_a_snapshot_that_is_ahead_of_some_shard_is_passed_over(deployment, shop,
     served_and_stopped(deployment, shop().publish())
     with closing(StateFolder(tmp_path / "state", deployment.settings.namespace)) as folder:
         for needed_from, start in [(299, 0), (300, 300)]:
-            assert restore(deployment.settings, folder, PlanCache(), ALL_SHARDS, needed_from).sequencer.seq == start
+            assert (
+                restore(deployment.settings, folder.path, PlanCache(), ALL_SHARDS, needed_from).sequencer.seq == start
+            )
 
 
 def test_a_snapshot_of_other_shards_keys_is_passed_over(deployment, shop):
@@ -351,7 +353,7 @@ def test_a_source_that_was_recreated_stops_the_worker_and_the_way_on_reads_all_o
 def test_a_source_that_is_recreated_under_a_worker_is_not_read_from_the_old_offset(
     deployment, shop, monkeypatch, refilled
 ):
-    monkeypatch.setattr(source_ids, "REQUEST_SECONDS", 60)  # A slow reply would make it let go of the partition.
+    monkeypatch.setattr(topic_ids, "REQUEST_SECONDS", 60)  # A slow reply would make it let go of the partition.
     shop = shop().publish()
     worker = deployment.start()
     shop.send(10)
