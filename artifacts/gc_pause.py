@@ -7,11 +7,16 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Nodes and artifacts hold no cycles, yet collecting takes a third of the time of making 20,000."""
-    was_enabled = gc.isenabled()
+    """Turns the cycle collector off for the block, unless it is off already. Safe from any thread.
+
+    Nodes and artifacts hold no cycles, yet collecting takes a third of the time of making 20,000.
+    """
+    if not gc.isenabled():
+        # No `disable` here: the thread that paused it may resume it at any moment, and nobody would undo ours.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
