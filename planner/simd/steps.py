@@ -35,7 +35,7 @@ def run_steps(
 ) -> None:
     """Event i's inputs and outputs are `columns[:, first_column + i]`, `cells[i]` and row i of `vectors`.
 
-    Those are stored column by column if there is a stride. Otherwise a block's columns are staged, and then turned.
+    Those are stored column by column if there is a stride. Otherwise a block's columns are staged, then transposed.
     """
     for start in range(0, count, BLOCK):
         lanes = min(BLOCK, count - start)
@@ -66,11 +66,11 @@ def run_steps(
             elif not _on_numbers(step, buffer):
                 _on_bits(step, constants, buffer_bits)
         if not column_stride:
-            _turn(staged, lanes, vectors[start * len(staged) :])
+            _transpose_block(staged, lanes, vectors[start * len(staged) :])
 
 
 @inline
-def _turn(staged: Any, lanes: int, rows: Any) -> None:
+def _transpose_block(staged: Any, lanes: int, rows: Any) -> None:
     width = len(staged)
     squared_lanes, squared_columns = lanes - lanes % TILE_LANES, width - width % TILE_LANES
     for first in range(0, squared_columns, BLOCK):  # A stripe at a time, so that a wide model's stays in the cache.
@@ -95,7 +95,10 @@ def _truth(holds: bool, known: bool) -> Any:
 
 @inline
 def _on_numbers(step: Any, buffer: Any) -> bool:
-    """Whole blocks, whatever the spare lanes hold: a fixed length is what lets LLVM vectorise these."""
+    """Runs a step on numbers, or returns False if it is not one.
+
+    It computes whole blocks, whatever the spare lanes hold: a fixed length is what lets LLVM vectorise the loops.
+    """
     op, out = step[0], buffer[step[1]]
     if op == Op.const or op == Op.isin or op == Op.bucketize or op == Op.bucket:
         return False  # Their operands are not all slots.
@@ -217,6 +220,9 @@ def _on_bits(step: Any, constants: Any, buffer: Any) -> None:
 
 @routine
 def _on_constants(op: int, a: Any, constants: Any, out: Any) -> None:
+    """Steps that take a list of constants. An opcode that no other branch took ends up here, and raises."""
+    if op != Op.bucket and op != Op.isin and op != Op.bucketize:
+        raise NotImplementedError("the plan has an opcode that no kernel implements; add it to planner/simd/steps.py")
     for i in range(BLOCK):
         if a[i] == NULL:
             out[i] = NULL
@@ -241,7 +247,7 @@ def exact_sum(a: Any, b: Any) -> tuple[Any, Any]:
 
 @inline
 def _variance(n: float, total: float, total_error: float, squares: float, squares_error: float) -> Any:
-    """n * sum(x^2) - sum(x)^2 cancels badly, so both sides are carried to twice a float's precision."""
+    """The sample variance. n * sum(x^2) - sum(x)^2 cancels badly, so both sides get twice a float's precision."""
     total, total_error = exact_sum(total, total_error)
     squares, squares_error = exact_sum(squares, squares_error)
     left, right = n * squares, total * total
@@ -253,7 +259,7 @@ def _variance(n: float, total: float, total_error: float, squares: float, square
 
 @inline
 def _log1p(x: float) -> Any:
-    """Without branches or calls, so that it vectorises; the C library's is the slowest step of a typical plan."""
+    """log(1 + x) with no branch or call, so that it vectorises. The C library's would be a plan's slowest step."""
     whole = 1.0 + x
     exponent = (as_bits(whole) - SQRT_HALF_BITS) >> 52
     mantissa = as_float(as_bits(whole) - (exponent << 52))
