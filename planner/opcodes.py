@@ -1,8 +1,9 @@
 """What a step of a plan can do, and the constants that plans and kernels agree on."""
 
-from enum import IntEnum
+from enum import IntEnum, unique
 from typing import Any, cast
 
+from f3.artifacts.graph.aggregates import AGGREGATES, FromSeries
 from f3.artifacts.graph.operations import OPERATIONS
 
 _MOVES = ("load_column", "load_cell", "store_column", "store_cell", "emit")
@@ -25,8 +26,12 @@ TILE_COLUMNS = 4
 COUNTS, SUMS, SUM_ERRORS, MAXIMA = (part * TILE_LANES for part in range(4))
 TILE_SIZE = 4 * TILE_LANES
 
-# What can be asked of a series of values.
-FIRST, LAST, DISTINCT, QUANTILE, TOP_K = range(5)
+# The aggregates that kernels compute from a series of values: their codes by name, and their entries by code.
+_SERIES = {name: one.computed for name, one in AGGREGATES.items() if isinstance(one.computed, FromSeries)}
+SeriesOp: Any = unique(
+    cast(Any, IntEnum)("SeriesOp", {name: one.code for name, one in _SERIES.items()}, module=__name__)
+)
+SERIES_BY_CODE = {one.code: one for one in _SERIES.values()}
 
 # The first two columns of every stored row.
 ROW_TIME, ROW_SEQ = range(2)

@@ -12,8 +12,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 from f3.artifacts.dsl.mistakes import PYTHON_LOGIC, Mistake, blame_misuse, note_misuse, user_place
 from f3.artifacts.errors import InvalidArtifact, choose_from
 from f3.artifacts.graph.checking import make_node
+from f3.artifacts.graph.datatypes import MAX_CHOICES, MAX_TEXT
 from f3.artifacts.graph.nodes import Node
-from f3.artifacts.graph.operations import MAX_CHOICES, MAX_TEXT, OPERATIONS, type_of_scalar
+from f3.artifacts.graph.operations import OPERATIONS, type_of_scalar
 from f3.artifacts.graph.schema import SourceSpec
 
 P = ParamSpec("P")

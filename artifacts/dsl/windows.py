@@ -7,7 +7,7 @@ from f3.artifacts.dsl.mistakes import PYTHON_LOGIC
 from f3.artifacts.durations import Duration, parse_duration
 from f3.artifacts.errors import InvalidArtifact, choose_from
 from f3.artifacts.graph.checking import make_node
-from f3.artifacts.graph.operations import MAX_RANKS
+from f3.artifacts.graph.datatypes import MAX_RANKS
 from f3.artifacts.graph.schema import KEY_TYPES, SourceSpec
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from f3.artifacts.errors import InvalidArtifact, choose_from
+from f3.artifacts.graph.datatypes import CONDITION
 from f3.artifacts.graph.nodes import NO_PARAMS, Node, Params, Read, node_id, params_class
-from f3.artifacts.graph.operations import CONDITION, OPERATIONS, Operation
+from f3.artifacts.graph.operations import OPERATIONS, Operation
 from f3.artifacts.graph.schema import TIME, list_of
 
 MAX_DEPTH = 100  # Planning recurses, several calls to a level.

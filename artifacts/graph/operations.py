@@ -2,63 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from itertools import pairwise
+from functools import cached_property
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import AfterValidator, Field, StrictBool, StrictFloat, StrictInt, StrictStr, TypeAdapter
+from pydantic import Field, StrictInt, TypeAdapter
 
-from f3.artifacts.durations import MAX_DURATION_US
 from f3.artifacts.errors import InvalidArtifact
+from f3.artifacts.graph.aggregates import AGGREGATES, Aggregate
+from f3.artifacts.graph.datatypes import (
+    CONDITION,
+    EXACT,
+    MAX_CHOICES,
+    MAX_EXACT_FLOAT32,
+    NUMBER,
+    TEXT,
+    TIME,
+    VALUE,
+    Edges,
+    Key,
+    Length,
+    Scalar,
+    Span,
+    Text,
+    Types,
+    Zone,
+)
 from f3.artifacts.graph.nodes import Node, NodeType, Params
 from f3.artifacts.graph.schema import FieldPath, Topic, Type, list_of
-
-MAX_EXACT_FLOAT32 = 2**24
-MAX_RANKS = 256
-MAX_CHOICES = 10_000
-MAX_TEXT = 4096
-
-Types = tuple[NodeType, ...]
-NUMBER: Types = ("float", "int", "bool", "null")
-CONDITION: Types = ("bool",)
-TEXT: Types = ("str",)
-TIME: Types = ("time",)
-EXACT: Types = ("str", "int", "bool")
-VALUE: Types = (*NUMBER, "str", "time")
-# An aggregate's inputs start with its window and the condition that picks its events.
-ROWS: tuple[Types, ...] = (("window",), CONDITION)
-
-
-@lru_cache(maxsize=1024)
-def _known_zone(name: str) -> str:
-    """Arrow has the say, since it does the work, and its database need not be Python's."""
-    if name != "UTC":
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
-        try:
-            if not name or name == "localtime":  # That one differs from machine to machine.
-                raise ValueError
-            pc.hour(pa.scalar(0, pa.timestamp("us", name)))
-        except ValueError:
-            raise ValueError("there is no such time zone; use a name like 'Europe/Paris' or 'UTC'") from None
-    return name
-
-
-def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
-    if any(left >= right for left, right in pairwise(edges)):
-        raise ValueError("each must be greater than the one before")
-    return edges
-
-
-Finite = Annotated[StrictFloat, Field(allow_inf_nan=False)]
-Text = Annotated[StrictStr, Field(max_length=MAX_TEXT)]
-Scalar = StrictBool | Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)] | Finite | Text
-Length = Annotated[StrictInt, Field(ge=0, le=MAX_DURATION_US)]
-Span = Annotated[Length, Field(gt=0)]
-Rank = Annotated[StrictInt, Field(ge=0, lt=MAX_RANKS)]
-Zone = Annotated[Text, AfterValidator(_known_zone)]
-Key = tuple[FieldPath, Literal["str", "int", "bool"]]
 
 
 @dataclass(frozen=True)
@@ -74,10 +44,6 @@ class Operation:
     @cached_property
     def params_checker(self) -> TypeAdapter[tuple[Any, ...]]:
         return TypeAdapter(cast(Any, tuple.__class_getitem__(tuple(self.params.values()))))
-
-    @property
-    def is_aggregate(self) -> bool:
-        return self.takes[:2] == ROWS
 
 
 def common_type(*types: NodeType) -> NodeType:
@@ -146,8 +112,14 @@ def _looked_up(gives: NodeType) -> Callable[[tuple[Node, ...], Params], NodeType
     return check
 
 
+def _of_aggregate(aggregate: Aggregate) -> Operation:
+    """Its inputs are the window, the condition that picks events, and then the value, if it takes one."""
+    takes: tuple[Types, ...] = (("window",), CONDITION, aggregate.takes)
+    return Operation(takes if aggregate.takes else takes[:2], aggregate.gives or _like_last_input, aggregate.params)
+
+
 OPERATIONS: dict[str, Operation] = {
-    # Values from nowhere else.
+    # Constants and the event's own fields.
     "const": Operation((), _constant, {"type": Type | Literal["null"], "value": Scalar | None}),
     "field": Operation((), _declared, {"topic": Topic, "path": FieldPath, "type": Type}),
     "trigger_field": Operation((), _outside_lists, {"path": FieldPath, "type": Type}),
@@ -170,12 +142,7 @@ OPERATIONS: dict[str, Operation] = {
     "log": Operation((NUMBER,), "float", method=True),
     "log1p": Operation((NUMBER,), "float", method=True),
     "as_number": Operation((NUMBER,), "float", method=True),
-    "bucketize": Operation(
-        (NUMBER,),
-        "int",
-        {"edges": Annotated[tuple[Finite, ...], Field(min_length=1, max_length=MAX_CHOICES), AfterValidator(_rising)]},
-        method=True,
-    ),
+    "bucketize": Operation((NUMBER,), "int", {"edges": Edges}, method=True),
     "hash": Operation(
         (EXACT, EXACT),
         "int",
@@ -216,17 +183,5 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "row": Operation((EXACT,), _looked_up("row"), {"topic": Topic, "keys": tuple[Key]}),
     "cell": Operation((("row",), VALUE), _like_last_input),
-    "count": Operation(ROWS, "int"),
-    "sum": Operation((*ROWS, NUMBER), "float"),
-    "mean": Operation((*ROWS, NUMBER), "float"),
-    "min": Operation((*ROWS, NUMBER), "float"),
-    "max": Operation((*ROWS, NUMBER), "float"),
-    "var": Operation((*ROWS, NUMBER), "float"),
-    "decayed_sum": Operation((*ROWS, NUMBER), "float", {"half_life": Span}),
-    "seconds_since_last": Operation(ROWS, "float"),
-    "first": Operation((*ROWS, VALUE), _like_last_input),
-    "last": Operation((*ROWS, VALUE), _like_last_input, {"back": Rank}),
-    "distinct": Operation((*ROWS, VALUE), "int"),
-    "quantile": Operation((*ROWS, NUMBER), "float", {"q": Annotated[Finite, Field(ge=0, le=1)]}),
-    "top_k": Operation((*ROWS, NUMBER), _like_last_input, {"rank": Rank}),
+    **{name: _of_aggregate(aggregate) for name, aggregate in AGGREGATES.items()},
 }

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable
 
 from f3.artifacts.errors import InvalidArtifact
+from f3.artifacts.graph.aggregates import AGGREGATES
 from f3.artifacts.graph.nodes import Node
 from f3.artifacts.graph.schema import SourceSpec
 
 _ID_NAME = re.compile(r"(?:^|[_.-])(?i:u?u?id)s?(?:\[\])?$|[a-z]I[dD]s?(?:\[\])?$")
-# These give one of their last inputs' values unchanged.
-_PASSES_ON = {"when": 2, "fill_null": 2, "cell": 1, "first": 1, "last": 1, "top_k": 1, "min": 1, "max": 1}
+# Operations that give an input unchanged, and how many of their last inputs it may be.
+_PASSES_ON = {"when": 2, "fill_null": 2, "cell": 1} | {name: 1 for name, one in AGGREGATES.items() if one.selects}
 _WAYS_OUT = "use f3.hash(x, buckets=N), or pass it along exactly with Model(carry=[...])"
 
 

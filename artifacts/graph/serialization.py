@@ -6,8 +6,8 @@ from pydantic import Field, PlainSerializer, PlainValidator, StrictStr
 
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.checking import MAX_DEPTH, make_node
+from f3.artifacts.graph.datatypes import MAX_RANKS
 from f3.artifacts.graph.nodes import Node, inputs_first
-from f3.artifacts.graph.operations import MAX_RANKS
 from f3.artifacts.graph.schema import Record, checked
 
 MAX_NODES = 5_000

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact
 from f3.artifacts.catalogue.feature_set import FeatureSet
+from f3.artifacts.graph.aggregates import AGGREGATES, FromTotals
 from f3.artifacts.graph.nodes import Node
-from f3.artifacts.graph.operations import OPERATIONS
 
 # Rounded figures for one core of a current server, for an event that is also a trigger. They rank
 # features and catch absurd ones; benchmarks give the real rate.
@@ -18,7 +18,6 @@ TALLY_US = 0.3
 SLOW_STEPS = frozenset(
     ["pow", "exp", "log", "mod", "isin", "bucketize", "hash", "startswith", "endswith", "contains", "hour", "weekday"]
 )
-LANES = {"count": 1, "sum": 1, "min": 1, "max": 1, "seconds_since_last": 1, "mean": 2, "var": 3, "decayed_sum": 4}
 LANE_US = 0.002
 STORE_BYTES = 30
 FIELD_BYTES = 11
@@ -75,17 +74,18 @@ def estimate(feature_set: FeatureSet) -> Cost:
 def _itemise(node: Node) -> dict[object, Cost]:
     if node.op in ("window", "row"):
         return {node.id: Cost(WINDOW_US)}
-    if node.op != "cell" and not OPERATIONS[node.op].is_aggregate:
+    computed = AGGREGATES[node.op].computed if node.op in AGGREGATES else None
+    if node.op != "cell" and not computed:
         return {node.id: Cost(SLOW_STEP_US if node.op in SLOW_STEPS else STEP_US)}
     window, *operands = node.inputs
     grouping, operand_ids = (window.params.topic, window.params.keys), tuple(operand.id for operand in operands)
-    if node.op in LANES:
-        store, lanes = (grouping, window.params.hop), LANES[node.op]
+    if isinstance(computed, FromTotals):
+        store, lanes = (grouping, window.params.hop), computed.lanes
         fields = {(store, read.path): Cost(0, FIELD_BYTES) for operand in operands for read in operand.reads}
         shared = {store: Cost(STORE_US, STORE_BYTES), (store, node.op, operand_ids): Cost(0, lanes * LANE_BYTES)}
         return {node.id: Cost(lanes * LANE_US), **shared, **fields}  # type: ignore[dict-item]
     series = (grouping, () if node.op == "cell" else operand_ids)
     items: dict[object, Cost] = {node.id: Cost(SLOW_STEP_US), series: Cost(STORE_US, STORE_BYTES + FIELD_BYTES)}
-    if node.op in ("distinct", "quantile", "top_k"):
+    if computed and computed.tallied:
         items[series, window.id] = Cost(TALLY_US, TALLY_BYTES)
     return items

@@ -4,12 +4,12 @@ State is read through two kinds of term. A "view" is a store, a reach and the co
 An "answer" is one figure about a view: a lane of its totals, or a question about its series.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from f3.artifacts.durations import SECOND_US
+from f3.artifacts.graph.aggregates import AGGREGATES, FromSeries, FromTotals
 from f3.artifacts.graph.checking import make_node
 from f3.artifacts.graph.nodes import Node
 from f3.artifacts.graph.schema import DELETED, KEY_TYPES, TIME, SourceSpec
@@ -26,10 +26,8 @@ from f3.planner.compile.terms import (
     term,
 )
 from f3.planner.compile.texts import constant_test, text_code
-from f3.planner.opcodes import DISTINCT, FIRST, LAST, NEVER, NULL, QUANTILE, TOP_K
+from f3.planner.opcodes import NEVER, NULL, SERIES_BY_CODE, SeriesOp
 
-# After this many half-lives a value is 1e-77 of what it was, far below the least float32.
-HALF_LIVES_KEPT = 256
 # Arrow computes these on a field before the steps run.
 LEAF_TESTS = ("startswith", "endswith", "contains", "hour", "weekday")
 
@@ -48,6 +46,7 @@ class Items(NamedTuple):
 
 @lru_cache(maxsize=1 << 19)
 def lower(node: Node, form: Form = NUMBER, items: Items | None = None) -> Term:
+    """The term that computes the node in this form. `items` is the list that the model runs over, if any."""
     if node.op in _PASSING_ON and (form != CODE or node.type in ("str", "int")):
         return _PASSING_ON[node.op](node, form, items)
     if form == CODE:
@@ -71,7 +70,7 @@ def field_code(path: str, kind: str) -> Term:
 
 
 def shard_of(spec: SourceSpec, paths: Iterable[str | None]) -> Term | None:
-    """What decides an event's shard, if the source has any of these key fields."""
+    """The term whose value decides an event's shard, if the source has any of these key fields."""
     codes = [field_code(path, spec.fields[path]) for path in paths if path and spec.fields.get(path) in KEY_TYPES]
     return hash_of(codes) if codes else None
 
@@ -103,25 +102,22 @@ def _cell(node: Node, form: Form, items: Items | None) -> Term:
     row, field = node.inputs
     view = _view(row, StoreKey(row.params.topic, row.params.keys, "table"), Reach(NEVER, 0, 0), items)
     value = term("when", leaf("number", DELETED), constant(None), lower(field, form))
-    return term("answer", view, value, params=(LAST, 0))
+    return term("answer", view, value, params=(SeriesOp.last.value, 0))
 
 
-def _pick(node: Node, form: Form, items: Items | None) -> Term:
-    return _ask_series(
-        node, lower(node.inputs[2], form), (LAST, node.params.back) if node.params else (FIRST, 0), items
-    )
-
-
-def _top_k(node: Node, form: Form, items: Items | None) -> Term:
-    value, question = node.inputs[2], (TOP_K, node.params.rank)
+def _selected_from_series(node: Node, form: Form, items: Items | None) -> Term:
+    """An aggregate of a series that gives one of its values."""
+    value = node.inputs[2]
+    if not _series_of(node).tallied:
+        return _ask_series(node, lower(value, form), items)
     if value.type != "int":
-        return _ask_series(node, lower(value), question, items)
+        return _ask_series(node, lower(value), items)
     # As numbers, neighbouring large ids would be counted as one. A tally breaks ties in the order of floats.
-    code = term("reflect", _ask_series(node, term("reflect", lower(value, CODE)), question, items))
+    code = term("reflect", _ask_series(node, term("reflect", lower(value, CODE)), items))
     return code if form == CODE else term("to_number", code)
 
 
-# These give a value from elsewhere unchanged, so the form that is wanted is asked of that.
+# These give a field, a constant or an input unchanged, so they lower that in the form that is wanted.
 _PASSING_ON: dict[str, Callable[[Node, Form, Items | None], Term]] = {
     "const": _constant,
     "field": _field,
@@ -130,9 +126,11 @@ _PASSING_ON: dict[str, Callable[[Node, Form, Items | None], Term]] = {
     "when": _choice,
     "fill_null": _choice,
     "cell": _cell,
-    "first": _pick,
-    "last": _pick,
-    "top_k": _top_k,
+    **{
+        name: _selected_from_series
+        for name, one in AGGREGATES.items()
+        if one.selects and isinstance(one.computed, FromSeries)
+    },
 }
 
 
@@ -150,7 +148,7 @@ def _view(looked_up: Node, store: StoreKey, reach: Reach, items: Items | None) -
 
 
 def _counted(node: Node) -> Term:
-    """The events that an aggregate does not skip."""
+    """The condition under which an aggregate counts an event."""
     condition = lower(node.inputs[1])
     if len(node.inputs) == 2:
         return condition
@@ -162,73 +160,65 @@ def _both(first: Term, second: Term) -> Term:
     return second if first is TRUE else term("and", first, second)
 
 
-class _Totals:
-    """The lanes of one aggregate's window."""
+@lru_cache(maxsize=1 << 14)
+def _totals_view(window: Node, at_most_us: int, items: Items | None) -> Term:
+    reach = _reach(window, at_most_us)
+    return _view(window, StoreKey(window.params.topic, window.params.keys, "totals", reach.hop_us), reach, items)
 
-    def __init__(self, node: Node, items: Items | None, at_most_us: int = NEVER) -> None:
+
+class _Totals:
+    """Gives an aggregate's formula the totals of its window, as terms. `aggregates.Totals` describes the methods."""
+
+    def __init__(self, node: Node, items: Items | None, at_most_us: int) -> None:
         window = node.inputs[0]
-        reach = _reach(window, at_most_us)
-        self.view = _view(
-            window, StoreKey(window.params.topic, window.params.keys, "totals", reach.hop_us), reach, items
-        )
-        self.counted = _counted(node)
-        self.value = lower(node.inputs[2]) if len(node.inputs) == 3 else EVENT_TIME
+        self._view, self._counted = _totals_view(window, at_most_us, items), _counted(node)
+        self.params = node.params
+        self.delay_us: int = window.params.delay
+        self.value = lower(node.inputs[2]) if len(node.inputs) == 3 else None
+        self.time = EVENT_TIME
+
+    def step(self, op: str, *inputs: Term | float) -> Term:
+        return term(op, *[source if isinstance(source, Term) else constant(source) for source in inputs])
 
     def count(self) -> Term:
-        return term("answer", self.view, self.counted, params=("count", 0))
+        return term("answer", self._view, self._counted, params=("count", 0))
 
-    def parts(self, kind: str, counted: Term, value: Term) -> list[Term]:
-        """A sum comes as its rounded value and the error of that."""
-        return [term("answer", self.view, counted, value, params=(kind, part)) for part in (0, 1)]
+    def sum(self, value: Term, where: Term | None = None) -> Term:
+        counted = self._counted if where is None else _both(self._counted, where)
+        return term("add", *self._parts("sum", counted, value))
 
-    def sum(self) -> Term:
-        return term("add", *self.parts("sum", self.counted, self.value))
+    def exact_sum(self, value: Term, squared: bool = False) -> list[Term]:
+        return self._parts("sum_of_squares" if squared else "sum", self._counted, value)
 
-    def mean(self) -> Term:
-        return term("div", self.sum(), self.count())
+    def max(self, value: Term) -> Term:
+        return term("as_number", term("answer", self._view, self._counted, value, params=("max", 0)))
 
-    def var(self) -> Term:
-        sums, squares = (self.parts(kind, self.counted, self.value) for kind in ("sum", "sum_of_squares"))
-        return term("variance", self.count(), *sums, *squares)
+    def min(self, value: Term) -> Term:
+        return self.step("sub", 0, term("answer", self._view, self._counted, value, params=("negated_max", 0)))
 
-    def max(self) -> Term:
-        return term("as_number", term("answer", self.view, self.counted, self.value, params=("max", 0)))
-
-    def min(self) -> Term:
-        return term("sub", constant(0), term("answer", self.view, self.counted, self.value, params=("negated_max", 0)))
-
-    def seconds_since_last(self) -> Term:
-        return _seconds(EVENT_TIME, self.max())
+    def _parts(self, kind: str, counted: Term, value: Term) -> list[Term]:
+        return [term("answer", self._view, counted, value, params=(kind, part)) for part in (0, 1)]
 
 
-def _decayed_sum(node: Node, items: Items | None) -> Term:
-    """Two plain sums of values that grow with time, shrunk back when they are read.
-
-    The weights would overflow, so they start again each epoch. A window spans at most two epochs,
-    and the odd and even ones are summed apart.
-    """
-    (half_life_us,) = node.params
-    epoch_us = 2 * HALF_LIVES_KEPT * half_life_us
-    totals = _Totals(node, items, at_most_us=HALF_LIVES_KEPT * half_life_us)
-
-    def parity_and_weight(time: Term) -> tuple[Term, Term]:
-        even = term("lt", term("mod", time, constant(2 * epoch_us)), constant(epoch_us))
-        return even, term(
-            "exp", term("mul", term("mod", time, constant(epoch_us)), constant(math.log(2) / half_life_us))
-        )
-
-    even, weight = parity_and_weight(EVENT_TIME)
-    grown = term("mul", totals.value, weight)
-    evens, odds = (
-        term("add", *totals.parts("sum", _both(totals.counted, c), grown)) for c in (even, term("not", even))
-    )
-    even, weight = parity_and_weight(term("sub", EVENT_TIME, constant(node.inputs[0].params.delay)))
-    earlier = term("mul", term("when", even, odds, evens), constant(2.0 ** (-2 * HALF_LIVES_KEPT)))
-    return term("div", term("add", term("when", even, evens, odds), earlier), weight)
+def _aggregate(node: Node, items: Items | None) -> Term:
+    aggregate = AGGREGATES[node.op]
+    if isinstance(computed := aggregate.computed, FromTotals):
+        at_most_us = computed.max_width_us(node.params) if computed.max_width_us else NEVER
+        lowered: Term = computed.formula(_Totals(node, items, at_most_us))
+        return lowered
+    # An aggregate that takes text does no arithmetic, so it can have ids exactly too.
+    value = node.inputs[2]
+    return _ask_series(node, lower(value, own_form(value) if "str" in aggregate.takes else NUMBER), items)
 
 
-def _ask_series(node: Node, value: Term, question: tuple[int, int], items: Items | None) -> Term:
-    window = node.inputs[0]
+def _series_of(node: Node) -> FromSeries:
+    return SERIES_BY_CODE[SeriesOp[node.op]]
+
+
+def _ask_series(node: Node, value: Term, items: Items | None) -> Term:
+    window, series = node.inputs[0], _series_of(node)
+    (parameter,) = node.params or (0,)
+    question = series.code, parameter if series.ranked else bits_of(parameter)
     store = StoreKey(window.params.topic, window.params.keys, "series", 0, value.id, _counted(node))
     return term("answer", _view(window, store, _reach(window), items), value, params=question)
 
@@ -257,7 +247,7 @@ def _is_int(number: float) -> bool:
 
 
 def _list_contains(node: Node, _: Items | None) -> Term:
-    """One spelling for 1, 1.0 and True, which are one key to `term` but differ in an id."""
+    """Writes 1, 1.0 and True alike as 1, since `term` takes them for one key but their ids would differ."""
     path, wanted = node.params.path, node.params.value
     return leaf(node.op, path, int(wanted) if not isinstance(wanted, str) and _is_int(wanted) else wanted)
 
@@ -266,16 +256,8 @@ def _hash(node: Node, items: Items | None) -> Term:
     return term("bucket", hash_of(lower(source, CODE, items) for source in node.inputs), params=node.params)
 
 
-def _from_totals(node: Node, items: Items | None) -> Term:
-    lowered: Term = getattr(_Totals(node, items), node.op)()
-    return lowered
-
-
 _RULES: dict[str, Callable[[Node, Items | None], Term]] = {
-    **dict.fromkeys(("count", "sum", "mean", "var", "min", "max", "seconds_since_last"), _from_totals),
-    "decayed_sum": _decayed_sum,
-    "distinct": lambda n, items: _ask_series(n, lower(n.inputs[2], own_form(n.inputs[2])), (DISTINCT, 0), items),
-    "quantile": lambda n, items: _ask_series(n, lower(n.inputs[2]), (QUANTILE, bits_of(n.params.q)), items),
+    **dict.fromkeys(AGGREGATES, _aggregate),
     "eq": _in_own_form,
     "is_null": _in_own_form,
     "isin": _isin,

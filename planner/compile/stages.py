@@ -9,20 +9,20 @@ from f3.planner.compile.program import Program, compile_program
 from f3.planner.compile.store_plans import StorePlan, by_view, in_order
 from f3.planner.compile.terms import Reach, StoreKey, Term, answers_of, inputs_first, key_of
 from f3.planner.compile.tiles import lane_of
-from f3.planner.opcodes import DISTINCT, FIRST, LAST, QUANTILE, TILE_LANES, TILE_SIZE, TOP_K, Op
+from f3.planner.opcodes import SERIES_BY_CODE, TILE_LANES, TILE_SIZE, Op
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """One thing asked of a series: `argument` is how many values, or the bits of a quantile."""
+    """One aggregate of a series. `argument` is how many ranks are wanted, or else the bits of its parameter."""
 
-    kind: int
+    kind: int  # A SeriesOp.
     value: Term
     argument: int
 
     @property
     def width(self) -> int:
-        return self.argument if self.kind in (LAST, TOP_K) else 1
+        return self.argument if SERIES_BY_CODE[self.kind].ranked else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,12 +135,13 @@ def _view_of_series(reach: Reach, offset: int, answers: Sequence[Term]) -> tuple
     grouped: dict[tuple[int, Term, int], list[Term]] = {}
     for answer in answers:
         kind, argument = answer.params
-        grouped.setdefault((kind, answer.inputs[1], argument if kind == QUANTILE else 0), []).append(answer)
+        grouped.setdefault((kind, answer.inputs[1], 0 if SERIES_BY_CODE[kind].ranked else argument), []).append(answer)
     offsets: dict[Term, int] = {}
     questions, position = [], offset
     for (kind, value, argument), group in grouped.items():
-        ranks = [0 if kind in (FIRST, DISTINCT, QUANTILE) else answer.params.argument for answer in group]
-        questions.append(Question(kind, value, argument if kind == QUANTILE else max(ranks) + 1))
+        ranked = SERIES_BY_CODE[kind].ranked
+        ranks = [answer.params.argument if ranked else 0 for answer in group]
+        questions.append(Question(kind, value, max(ranks) + 1 if ranked else argument))
         offsets |= {answer: position + rank for answer, rank in zip(group, ranks, strict=True)}
         position += questions[-1].width
     return View(reach, offset, [], questions), offsets

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from f3.planner.opcodes import Op
+from f3.planner.opcodes import Op, SeriesOp
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Kernels allocate nothing, so arrays need no reference counts; those cost more than most kernels' work.
@@ -25,14 +25,17 @@ _KERNEL_MARKS = (b"simd.jit import", b"from numba")
 
 
 def _cache_folder() -> Path:
-    """Named after all the kernels' source: numba notices a change in a kernel's own file, but not in one it calls."""
+    """The folder for compiled kernels, named by a digest of all their source.
+
+    Numba notices a change in a kernel's own file, but not in a file that it calls into.
+    """
     kernels = Path(__file__).resolve().parent
     root = Path(__file__).parents[2]
     sources = (file for folder in (root / "planner", root / "processor") for file in sorted(folder.rglob("*.py")))
     texts = [text for text in map(Path.read_bytes, sources) if any(mark in text for mark in _KERNEL_MARKS)]
     content = (
         b"".join([*texts, (root / "planner" / "opcodes.py").read_bytes()])
-        + repr((list(Op), numba.config.BOUNDSCHECK)).encode()
+        + repr((list(Op), list(SeriesOp), numba.config.BOUNDSCHECK)).encode()
     )
     name = f"kernels-{blake2b(content, digest_size=8).hexdigest()}-{sys.implementation.cache_tag}"
     if numba.config.CACHE_DIR:
@@ -49,7 +52,7 @@ _CACHE = _cache_folder()
 
 
 def kernel(function: F) -> F:
-    """A loop that Python calls. It is compiled once per install."""
+    """Compiles a loop that Python calls. The machine code is cached on disk."""
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
         return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
@@ -58,10 +61,10 @@ def kernel(function: F) -> F:
 
 
 def routine(function: F) -> F:
-    """A rarely taken part of a kernel."""
+    """Compiles a function that only kernels call, for paths that they rarely take."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def inline(function: F) -> F:
-    """A part of a kernel that is too hot to call."""
+    """Compiles a function that only kernels call, and inlines it into each."""
     return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))

@@ -7,7 +7,7 @@ import numpy as np
 
 from f3.planner.compile.stages import View
 from f3.planner.compile.terms import Reach, Term
-from f3.planner.opcodes import DISTINCT, MAXIMA, NULL, QUANTILE, TILE_SIZE, TOP_K
+from f3.planner.opcodes import MAXIMA, NULL, SERIES_BY_CODE, TILE_SIZE
 from f3.planner.simd.arrays import aligned
 from f3.planner.state.aggregation.cursors import CURSOR, FRONTS_SIZE, MAX_ENTERED, MAX_RUN, RUN, TotalsArrays
 from f3.planner.state.aggregation.series import QUESTION
@@ -34,7 +34,7 @@ class Views:
             first = len(items)
             items += view.tiles or [(q.kind, column_of[q.value], q.argument, q.width) for q in view.questions]
             tally = NONE
-            if any(question.kind in (DISTINCT, QUANTILE, TOP_K) for question in view.questions):
+            if any(SERIES_BY_CODE[question.kind].tallied for question in view.questions):
                 tally = len(self.tallied)
                 self.tallied.append(view.reach)
             extends = before is not None and (before.tiles, before.reach[1:]) == (view.tiles, view.reach[1:])
@@ -83,5 +83,5 @@ class Views:
 
 def _blank(view: View) -> list[float]:
     """Its answers over no rows."""
-    questions = [0.0 if q.kind == DISTINCT else np.nan for q in view.questions for _ in range(q.width)]
+    questions = [SERIES_BY_CODE[q.kind].empty for q in view.questions for _ in range(q.width)]
     return _BLANK_TILE * len(view.tiles) + questions

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from f3.artifacts.dsl.expression import EPOCH, TRUE
 from f3.artifacts.durations import spell_duration
+from f3.artifacts.graph.aggregates import AGGREGATES
 from f3.artifacts.graph.checking import SYMBOLS
 from f3.artifacts.graph.nodes import Node
 from f3.artifacts.graph.operations import OPERATIONS
@@ -66,17 +67,22 @@ class Spelling:
             return f"~{self._operand(inputs[0])}"
         if op in INFIX:
             return self._infix(node)
-        named = [
-            f"{name}={spell_duration(value) if name == 'half_life' else _literal(value)}"
-            for name, value in zip(OPERATIONS[op].params, params, strict=True)
-            if (name, value) != ("back", 0)
-        ]
-        if OPERATIONS[op].is_aggregate:
-            where = [] if inputs[1] == TRUE else [f"where={self[inputs[1]]}"]
-            return f"{self[inputs[0]]}.{op}({', '.join([*map(self.__getitem__, inputs[2:]), *named, *where])})"
+        if op in AGGREGATES:
+            return self._aggregate(node)
+        named = [f"{name}={_literal(value)}" for name, value in zip(params.names, params, strict=True)]
         if op in ("when", "hash"):
             return f"{op}({', '.join([*map(self.__getitem__, inputs), *named])})"
         return f"{self._operand(inputs[0])}.{op}({', '.join([*map(self.__getitem__, inputs[1:]), *named])})"
+
+    def _aggregate(self, node: Node) -> str:
+        aggregate, (window, condition, *values) = AGGREGATES[node.op], node.inputs
+        named = [
+            f"{name}={spell_duration(value) if name in aggregate.durations else _literal(value)}"
+            for name, value in zip(node.params.names, node.params, strict=True)
+            if (name, value) not in aggregate.defaults.items()
+        ]
+        where = [] if condition == TRUE else [f"where={self[condition]}"]
+        return f"{self[window]}.{node.op}({', '.join([*map(self.__getitem__, values), *named, *where])})"
 
     def _infix(self, node: Node) -> str:
         (left, right), symbol = node.inputs, INFIX[node.op]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from f3.planner.opcodes import FIRST, LAST, NEVER, NULL, ROW_TIME
+from f3.planner.opcodes import NEVER, NULL, ROW_TIME, SeriesOp
 from f3.planner.simd.jit import inline, kernel, wide
 from f3.planner.state.aggregation.value_counts import (
     MAX_WAITING,
@@ -115,9 +115,9 @@ def _answer_ends(btrees: BTrees, questions: Any, view: Any, key: Any, time: int,
             found[index] = NULL
         if key.root == NONE:
             continue
-        if question.kind == LAST:
+        if question.kind == SeriesOp.last:
             _newest(btrees.nodes, btrees.rows, key, question.column, first, last, found)
-        elif question.kind == FIRST:
+        elif question.kind == SeriesOp.first:
             leaf, index = row_after(btrees.nodes, btrees.rows, key, first - 1)
             if leaf != NONE and btrees.rows[btrees.nodes[leaf].child + index, ROW_TIME] <= last:
                 found[0] = btrees.rows[btrees.nodes[leaf].child + index, question.column]

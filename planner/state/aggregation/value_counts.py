@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from f3.planner.opcodes import DISTINCT, NULL, QUANTILE, ROW_SEQ, ROW_TIME, TOP_K
+from f3.planner.opcodes import NULL, ROW_SEQ, ROW_TIME, SeriesOp
 from f3.planner.simd.intrinsics import as_bits, as_float
 from f3.planner.simd.jit import inline, kernel, routine, wide
 from f3.planner.simd.steps import finite
@@ -72,11 +72,11 @@ def answer_from_tallies(
         _change_unseen(series_arrays.trie_nodes, tally, unseen, wide(-1))
         out = answers[probe[PROBE_ANSWERS] + view.offset :]
         for question in series_arrays.questions[view.first_item : view.end_item]:
-            if question.kind == DISTINCT:
+            if question.kind == SeriesOp.distinct:
                 out[0] = as_bits(np.float64(tally.distinct))
-            elif question.kind == QUANTILE:
+            elif question.kind == SeriesOp.quantile:
                 out[0] = _quantile(series_arrays.trie_nodes, tally, as_float(question.argument))
-            elif question.kind == TOP_K:
+            elif question.kind == SeriesOp.top_k:
                 most_frequent(series_arrays.trie_nodes, tally, out[: question.width])
             out = out[question.width :]
         _change_unseen(series_arrays.trie_nodes, tally, unseen, wide(1))

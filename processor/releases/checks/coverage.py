@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact
 from f3.artifacts.durations import UNITS_US
+from f3.artifacts.graph.aggregates import AGGREGATES
 from f3.artifacts.graph.nodes import Node, inputs_first
-from f3.artifacts.graph.operations import OPERATIONS
 from f3.planner.compile.history import Gaps, HistoryNeed
 from f3.planner.compile.terms import Reach
 from f3.planner.opcodes import NEVER
@@ -27,15 +27,15 @@ class Coverage:
         self._by_node: dict[str, Covered] = {}
 
     def of(self, feature: FeatureArtifact) -> set[Covered]:
-        return {self._of(node) for node in inputs_first(feature.graph) if OPERATIONS[node.op].is_aggregate}
+        return {self._of(node) for node in inputs_first(feature.graph) if node.op in AGGREGATES}
 
     def _of(self, aggregate: Node) -> Covered:
         if aggregate.id not in self._by_node:
             window, *operands = aggregate.inputs
-            self._by_node[aggregate.id] = self._work_out(window, operands)
+            self._by_node[aggregate.id] = self._measure(window, operands)
         return self._by_node[aggregate.id]
 
-    def _work_out(self, window: Node, operands: Iterable[Node]) -> Covered:
+    def _measure(self, window: Node, operands: Iterable[Node]) -> Covered:
         params = window.params
         topic, keys, delay_us, hop_us = params.topic, params.keys, params.delay, params.hop
         reach, seen = reach_us(window), self._sources.get(topic)

@@ -6,6 +6,7 @@ import numpy as np
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact
 from f3.artifacts.durations import spell_duration
+from f3.artifacts.graph.aggregates import AGGREGATES
 from f3.artifacts.graph.nodes import inputs_first
 from f3.artifacts.graph.schema import TIME
 from f3.processor.kafka.clients import Unreachable
@@ -102,7 +103,7 @@ def _obstacle(one: Comparison, trigger: ModelArtifact, sample: Sample) -> str | 
 
 
 def _too_short(one: Comparison, sample: Sample) -> Iterator[str]:
-    """Over a minute of events, a day's window and a week's agree."""
+    """Complains if the sample spans less time than a changed window, since old and new would then seem to agree."""
     changed = _reaches(one.before) ^ _reaches(one.after)
     for spec, decoded in sample.items():
         needed_us = max((reach[1] for reach in changed if reach[0] == spec.topic), default=0)
@@ -120,8 +121,9 @@ def _reaches(feature: FeatureArtifact) -> set[tuple[str, int, object]]:
         if node.op == "window":
             params = node.params
             reaches.add((params.topic, reach_us(node), (params.width, params.delay, params.hop)))
-        elif node.op == "decayed_sum":
-            reaches.add((node.inputs[0].params.topic, node.params.half_life, node.op))
+        elif node.op in AGGREGATES:
+            for name in AGGREGATES[node.op].durations:
+                reaches.add((node.inputs[0].params.topic, getattr(node.params, name), node.op))
     return reaches
 
 
