@@ -17,7 +17,7 @@ class InvalidArtifact(F3Error):
 
 
 def choose_from(wanted: object, choices: Iterable[str]) -> str:
-    """The way out of a misspelt name."""
+    """Suggests what a misspelt name should be, for an error message."""
     names = sorted(choices)
     if close := get_close_matches(str(wanted), names, n=1):
         return f"did you mean {close[0]!r}?"

@@ -96,7 +96,7 @@ class Catalogue:
         return None if artifact is None or _retires(artifact) else artifact
 
     def next_version(self, name: str) -> int:
-        """Above every version that has a record, readable or not."""
+        """The name's next version number: above every one that has a record, readable or not."""
         claims = (key.partition("/")[2].rpartition("@") for key in self.unreadable)
         taken = [int(number) for of, _, number in claims if of == name and number.isdecimal() and len(number) < 9]
         return max([0, *self.versions.get(name, ()), *taken]) + 1
@@ -125,7 +125,7 @@ class Catalogue:
 
 
 class _Admitted:
-    """Entries that fit together."""
+    """The entries accepted so far, none of which conflicts with another."""
 
     def __init__(self, entries: Mapping[str, Artifact | SourceSpec]) -> None:
         self._entries = entries
@@ -136,7 +136,7 @@ class _Admitted:
         self._last = FeatureSet()
 
     def add(self, entry: Artifact | SourceSpec) -> None:
-        """Raises InvalidArtifact, and then has changed nothing."""
+        """Accepts an entry, or raises InvalidArtifact and changes nothing."""
         if isinstance(entry, FeatureArtifact):
             signature = entry.signature
             if signature.requirements not in self._met:

@@ -20,7 +20,7 @@ class FeatureSet:
     sources: Mapping[str, SourceSpec] = field(default_factory=dict)  # By topic, with every registered field.
 
     def with_models(self, models: Mapping[str, ModelArtifact], sources: Mapping[str, SourceSpec]) -> "FeatureSet":
-        """The same features, which need not be sorted again."""
+        """A copy with other models and sources. It reuses the sorted list of features."""
         feature_set = FeatureSet(self.features, models, sources)
         if "_newest" in vars(self):
             vars(feature_set)["_newest"] = self._newest
@@ -40,22 +40,22 @@ class FeatureSet:
         return [newest[name] for name in sorted(newest)]
 
     def topics_in_tie_order(self) -> list[str]:
-        """Tables come first, so that an event sees a row of its own instant."""
+        """The order of topics for events of equal time. Tables come first, so an event sees a row of its instant."""
         return sorted(self.sources, key=lambda topic: (self.sources[topic].key is None, topic))
 
     def features_of(self, model: ModelArtifact) -> list[FeatureArtifact]:
-        """In column order. Raises InvalidArtifact if the model lists one that its trigger cannot serve."""
+        """The model's features in column order. Raises InvalidArtifact if its trigger cannot serve a listed one."""
         return [self.features[signature.label] for signature in self.signatures_of(model)]
 
     def signatures_of(self, model: ModelArtifact) -> list[Signature]:
-        """As `features_of`."""
+        """The signatures of `features_of(model)`, cached."""
         if id(model) not in self._signatures_by_model:
             self._signatures_by_model[id(model)] = model, self._find_signatures(model)
         return self._signatures_by_model[id(model)][1]
 
     @cached_property
     def _signatures_by_model(self) -> dict[int, tuple[ModelArtifact, list[Signature]]]:
-        """By identity, since hashing a wide model is slow. It holds the model, so that its id stays its own."""
+        """A cache by `id(model)`, as hashing a wide model is slow. It holds the model, so the id is not reused."""
         return {}
 
     def _find_signatures(self, model: ModelArtifact) -> list[Signature]:
@@ -80,7 +80,7 @@ class FeatureSet:
         return signatures
 
     def topics_of(self, model: ModelArtifact) -> set[str]:
-        """Those that it or its features read."""
+        """The topics that the model or its features read."""
         required = {signature.requirements for signature in self.signatures_of(model)}
         return {model.on} | {spec.topic for requirements in required for spec in requirements.sources}
 
@@ -98,7 +98,7 @@ class FeatureSet:
         )
 
     def only(self, model_name: str) -> "FeatureSet":
-        """One model and what it reads."""
+        """A feature set of one model and what it reads."""
         if model_name not in self.models:
             raise InvalidArtifact(f"no model {model_name!r}; {choose_from(model_name, self.models)}")
         model = self.models[model_name]
@@ -129,5 +129,5 @@ def _unservable(reads: Iterable[Read], spec: SourceSpec, each: str | None) -> st
 
 
 def register(sources: dict[str, SourceSpec], declared: Iterable[SourceSpec]) -> None:
-    """Adds all of the declarations, or raises InvalidArtifact and adds none."""
+    """Merges all of the declarations into `sources`, or raises InvalidArtifact and merges none."""
     sources |= {s.topic: sources[s.topic].merged_with(s) if s.topic in sources else s for s in declared}

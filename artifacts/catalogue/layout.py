@@ -10,7 +10,7 @@ VectorFormat = Literal["binary", "json"]
 
 
 class Layout(Record):
-    """Written before the first vector that names it, and kept for ever."""
+    """The names and order of a model's columns. It is written before the first vector that uses it, and kept."""
 
     format_version: Literal[1] = 1
     model: str
@@ -24,5 +24,5 @@ class Layout(Record):
 
     @cached_property
     def id(self) -> int:
-        """63 bits, so that it fits a signed integer in any language."""
+        """The layout's id. It has 63 bits, so that it fits a signed integer in any language."""
         return int.from_bytes(blake2b(self.model_dump_json().encode(), digest_size=8).digest()) >> 1

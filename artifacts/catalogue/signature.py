@@ -1,4 +1,4 @@
-"""What is asked of every feature whenever any one is released, kept where it is quick to reach.
+"""A compact summary of a feature: the facts that every release reads of every feature.
 
 Artifacts lie far apart in memory, and each question about one follows several pointers. With 20,000 features,
 waiting for those would take most of a release.
@@ -13,7 +13,7 @@ from f3.artifacts.graph.schema import SourceSpec
 
 @dataclass(frozen=True, eq=False)
 class Requirements:
-    """What a feature asks of a deployment. Thousands ask alike and share one of these, which is checked once."""
+    """The sources and fields that a feature needs. Features with equal needs share one, which is checked once."""
 
     sources: tuple[SourceSpec, ...]
     reads: tuple[frozenset[Read], ...]  # Of each column.
@@ -34,6 +34,6 @@ _shared: WeakValueDictionary[tuple[object, ...], Requirements] = WeakValueDictio
 
 def requirements_of(sources: tuple[SourceSpec, ...], graph: tuple[Node, ...]) -> Requirements:
     reads = tuple([output.reads for output in graph])
-    # Artifacts share their declarations, and comparing two is slow. A Demands holds its own, so their ids stay theirs.
+    # By id, since artifacts share declarations and comparing two is slow. Requirements holds them, so no id is reused.
     key = (*map(id, sources), reads)
     return _shared.get(key) or _shared.setdefault(key, Requirements(sources, reads))

@@ -1,4 +1,4 @@
-"""Follows a invalid value through one running function or module, by reading its source."""
+"""Follows an invalid value through one running function or module, by reading its source."""
 
 import ast
 import linecache
@@ -15,7 +15,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Dataflow:
-    """Starts where its frame stands now. It errs towards calling a variable invalid, never the other way."""
+    """The variables of one frame that may hold the invalid value. When in doubt, it counts a variable in."""
 
     def __init__(self, frame: FrameType, from_the_top: bool = False) -> None:
         self.frame = frame
@@ -31,7 +31,7 @@ class Dataflow:
         self._ahead: deque[ast.stmt] | None = None
 
     def span(self) -> Span:
-        """Of the operation that the frame is in."""
+        """Where in the source the frame's current operation lies."""
         line, end_line, column, end_column = self._positions[self.frame.f_lasti // 2]
         return (line or 0, column or 0), (end_line or 0, end_column or 0)
 
@@ -41,7 +41,7 @@ class Dataflow:
         return not self._from_the_top and not self._block() and start <= self.origin[0] < end
 
     def is_affected(self) -> bool:
-        """Whether the frame's operation runs on the invalid value's say, or reads a variable that may hold it."""
+        """Whether the frame's operation is in a branch that the invalid value chose, or reads a variable with it."""
         span = start, end = self.span()
         # Round a loop, what is written later has already run.
         self.follow(start if self._from_the_top or start >= self.origin[0] else END, forget=start >= self.origin[0])
@@ -53,7 +53,7 @@ class Dataflow:
         return False
 
     def follow(self, until: Point, forget: bool = False) -> None:
-        """Through the statements before a point. With `forget`, a variable that is set anew is sound again."""
+        """Tracks the value through the statements before a point. With `forget`, reassigning clears a variable."""
         ahead = self._start() if self._ahead is None else self._ahead
         while ahead and _end_of_header(ahead[0]) <= until:
             statement = ahead.popleft()
@@ -119,7 +119,7 @@ class _Script:
                     self._index(node, [] if isinstance(node, _DEFINITIONS) else scope)
 
     def statement_at(self, point: Point) -> ast.stmt | None:
-        """The innermost."""
+        """The innermost statement that holds the point."""
         holding = [s for s in self._lines.get(point[0], ()) if _span(s)[0] <= point < _span(s)[1]]
         return holding[-1] if holding else None
 

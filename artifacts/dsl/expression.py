@@ -1,4 +1,4 @@
-"""Values that people combine with operators. A mistake does not raise: it travels on to its feature."""
+"""Values that people combine with operators. A mistake is not raised, but reported by the feature that uses it."""
 
 import math
 import operator
@@ -44,14 +44,14 @@ CALLED_HERE = {
 
 
 class Invalid(Exception):
-    """Something built from a broken part is broken in the same way."""
+    """Raised on using a broken expression, so that what is built from it reports the same mistake."""
 
     def __init__(self, mistake: Mistake) -> None:
         self.mistake = mistake
 
 
 def attempt(build: Callable[[], T]) -> T | Mistake:
-    """What `build` makes of the user's arguments, or what was wrong with them."""
+    """Calls `build`, and returns its result or the user's mistake."""
     if mistake := blame_misuse():
         return mistake
     try:
@@ -72,7 +72,7 @@ def forgiving(build: Callable[P, T]) -> Callable[P, T]:
 
 
 def forgiving_init(init: Callable[P, None]) -> Callable[P, None]:
-    """For a constructor. Arguments that it does not take go as a mistake to the object's `_fail`."""
+    """Wraps a constructor, so that arguments it does not take go to the object's `_fail` as a mistake."""
 
     @wraps(init)
     def forgive(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -101,7 +101,7 @@ def _operator(op: str, flipped: bool = False) -> Callable[[Any, Any], "Expr"]:
 
 
 class Operand:
-    """Anything of f3's in an expression. Only an Expr is a value; the rest say so when used as one."""
+    """Any f3 object that may appear in an expression. All but Expr report a mistake when used as a value."""
 
     __add__, __radd__ = _operator("add"), _operator("add", flipped=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", flipped=True)
@@ -308,7 +308,7 @@ def as_expr(value: Any) -> Expr:
 
 
 def scalar(value: Any) -> bool | int | float | str | None:
-    """A constant in its one spelling, so that `x > 1` and `x > 1.0` are the same node."""
+    """Normalises a constant, so that `x > 1` and `x > 1.0` are the same node."""
     value = _plain(value)
     if value is None or isinstance(value, bool):
         return value

@@ -66,7 +66,7 @@ class _Misuse:
         return True
 
     def _affects_importer(self, running: list[FrameType]) -> bool:
-        """Or a notebook's later cell."""
+        """Whether the misuse affects a module that imports its own, or a notebook's later cell."""
         importer = next(filter(_is_module, running), None)
         if importer is None:
             return False
@@ -91,7 +91,7 @@ def user_place() -> str:
 
 
 def note_misuse(message: str) -> None:
-    """Raises InvalidArtifact only where the misuse cannot be followed: in a `while`, or with no source."""
+    """Records a misuse. Raises InvalidArtifact if it cannot be followed: in a `while`, or with no source."""
     dataflows = {}
     for frame in _user_frames():
         dataflow = Dataflow(frame)

@@ -18,7 +18,7 @@ SYMBOLS |= {"eq": "==", "lt": "<", "le": "<="}
 
 
 def make_node(op: str, inputs: tuple[Node, ...] = (), params: tuple[Any, ...] = ()) -> Node:
-    """Raises InvalidArtifact if the operation cannot take these inputs and parameters."""
+    """Builds a checked node. Raises InvalidArtifact if the operation cannot take these inputs and parameters."""
     # By their repr, since 1, 1.0 and True are one key to a cache.
     return _make_node(op, inputs, _ParamsKey(params))
 

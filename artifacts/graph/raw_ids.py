@@ -1,4 +1,4 @@
-"""Keeps out of vectors what float32 would silently corrupt."""
+"""Refuses features whose values are raw ids, times or text, which float32 would silently corrupt."""
 
 import re
 from collections.abc import Iterable

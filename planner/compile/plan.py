@@ -54,7 +54,7 @@ class Pass:
 class Plan:
     sources: dict[str, SourceSpec]
     stores: dict[StoreKey, StorePlan]
-    inputs_by_topic: dict[str, Frame]  # By topic: what is computed for every event, trigger or not.
+    inputs_by_topic: dict[str, Frame]  # What is computed for every event, trigger or not.
     passes: list[Pass]
     shard_key: str | None
 
@@ -82,7 +82,7 @@ class Plan:
 def build_plan(
     feature_set: FeatureSet, shard_key: str | None = None, previous: Plan | None = None, column_groups: int = 1
 ) -> Plan:
-    """`previous` only makes the plan quicker to switch to, and `column_groups` quicker to run; neither changes a value.
+    """Plans a feature set. `previous` makes switching quicker, and `column_groups` running; neither changes a value.
 
     A plan of one pass gets up to that many column groups, and then gives its vectors column by column.
     """
@@ -94,8 +94,8 @@ def build_plan(
     served: dict[str, set[Term]] = {}
     for (topic, _, _), outputs in triggers.items():
         served.setdefault(topic, set()).update(*(output.answers for output in outputs))
-    standing_by = answers_of(_standing_by(feature_set))
-    stores = plan_stores(served, standing_by, feature_set.sources, shard_key, previous.stores if previous else {})
+    unread = answers_of(_unread_columns(feature_set))
+    stores = plan_stores(served, unread, feature_set.sources, shard_key, previous.stores if previous else {})
     column_groups = column_groups if len(triggers) == 1 else 1
     passes = [_plan_pass(*trigger, outputs, stores, column_groups) for trigger, outputs in triggers.items()]
     sources = dict(sorted(feature_set.sources.items()))
@@ -107,7 +107,7 @@ def _columns_of(feature: Signature, items: Items | None) -> list[Term]:
     return [lower(node, NUMBER, items) for node in feature.graph]
 
 
-def _standing_by(feature_set: FeatureSet) -> list[Term]:
+def _unread_columns(feature_set: FeatureSet) -> list[Term]:
     """The columns of features that no model reads, or only over a list."""
     read = {
         o.label for model in feature_set.models.values() if not model.each for o in feature_set.signatures_of(model)

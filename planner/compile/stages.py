@@ -57,7 +57,7 @@ class Stage:
 def plan_stages(
     columns: Mapping[int, Term], answers: set[Term], per_item: bool, stores: Mapping[StoreKey, StorePlan]
 ) -> list[Stage]:
-    """One for the events. Over a list, that computes what is the same for all its items, and a second the rest."""
+    """Plans a stage for the events. Over a list, it computes what all items share, and a second stage the rest."""
     if not per_item:
         return [_plan_stage(columns, [], _leaves_of(columns.values()), answers, is_leaf, stores)]
 
@@ -118,7 +118,7 @@ def _plan_lookups(
 
 
 def _place_of(view: Term) -> tuple[object, ...]:
-    """Tiles first, so that each starts on a cache line. Series in the order in which their stores answer."""
+    """Sorts views: totals first, so each tile starts on a cache line, then series in their stores' order."""
     store, reach = view.params
     return "" if store.kind == "totals" else store.id, reach.near_us, reach, view.id
 
@@ -131,7 +131,7 @@ def _view_of_totals(reach: Reach, offset: int, places: Mapping[Term, int]) -> tu
 
 
 def _view_of_series(reach: Reach, offset: int, answers: Sequence[Term]) -> tuple[View, dict[Term, int]]:
-    """The ranks of one value are asked for together."""
+    """Plans a view's questions and each answer's offset. All ranks of one value make one question."""
     grouped: dict[tuple[int, Term, int], list[Term]] = {}
     for answer in answers:
         kind, argument = answer.params

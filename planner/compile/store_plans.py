@@ -50,24 +50,24 @@ class _Basis(NamedTuple):
 
 
 def in_order(answers: Iterable[Term]) -> list[Term]:
-    """An order that is the same in every process, whatever order the features came in."""
+    """Sorts terms by id, which is the same in every process, whatever order the features came in."""
     return sorted(answers, key=lambda answer: answer.id)
 
 
 def plan_stores(
     served: Mapping[str, Set[Term]],
-    standing_by: Set[Term],
+    unread: Set[Term],
     sources: Mapping[str, SourceSpec],
     shard_key: str | None,
     previous: Mapping[StoreKey, StorePlan],
 ) -> dict[StoreKey, StorePlan]:
-    """`served` has the answers that models read, by the topic that triggers them.
+    """Plans every store. `served` has the answers that models read, by the topic that triggers them.
 
     Features that no model reads cost no aggregation, but their events are kept, ready for one that will.
     """
     asked = set[Term]().union(*served.values())
     by_store: dict[StoreKey, set[Term]] = {}
-    for view, group in by_view(asked | standing_by).items():
+    for view, group in by_view(asked | unread).items():
         by_store.setdefault(view.params.store, set()).update(group)
     stores = {}
     for key, answers in sorted(by_store.items(), key=lambda entry: entry[0].id):
@@ -120,7 +120,7 @@ def _plan_store(key: StoreKey, basis: _Basis, previous: StorePlan | None) -> Sto
 
 
 def _lanes(answers: Iterable[Term]) -> list[Lane]:
-    """Lanes that the same views read, and then those of the same value, lie together."""
+    """The answers' lanes, sorted so that those of the same views, and then of the same value, lie together."""
     views: defaultdict[Lane, list[str]] = defaultdict(list)
     for view, group in sorted(by_view(answers).items(), key=lambda entry: entry[0].id):
         for lane in set(map(lane_of, group)):

@@ -26,7 +26,7 @@ _PARAMS = {
 
 
 class Term:
-    """Equal terms are the same object. Make them with `term`."""
+    """An operation in a plan. Equal terms are the same object, so make them only with `term`."""
 
     __slots__ = ("__weakref__", "_id", "inputs", "leaves", "op", "params", "per_item", "reads")
 
@@ -91,7 +91,7 @@ _interning = Lock()
 
 
 def _union(first: frozenset[Term], second: frozenset[Term]) -> frozenset[Term]:
-    """Reuses a set that already holds the other, which most do."""
+    """The union of two sets. Reuses one that already holds the other, as most do."""
     return second if first <= second else first if second <= first else first | second
 
 

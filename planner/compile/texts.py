@@ -14,7 +14,7 @@ def text_code(text: str) -> int:
     return code - (code >> 63 << 64)
 
 
-def tested(values: Any, test: str, argument: str) -> Any:
+def apply_test(values: Any, test: str, argument: str) -> Any:
     """A test of an Arrow array of text, or a calendar part of an array of times in microseconds."""
     import pyarrow as pa  # Checking and explaining features does not need it.
     import pyarrow.compute as pc
@@ -25,4 +25,4 @@ def tested(values: Any, test: str, argument: str) -> Any:
 
 
 def constant_test(value: str | int, test: str, argument: str) -> float:
-    return float(tested([value], test, argument)[0].as_py())
+    return float(apply_test([value], test, argument)[0].as_py())

@@ -34,7 +34,7 @@ TILE = np.dtype(
 
 
 class Lane(NamedTuple):
-    """One figure that windows of any length can share."""
+    """One count, sum or maximum, which windows of any length can share."""
 
     kind: str
     counted: Term
@@ -65,7 +65,7 @@ class Tile:
 
 
 def pack(lanes: Sequence[Lane], previous: Sequence[Tile] = ()) -> list[Tile]:
-    """Leaves lanes where they were, so that a release recomputes little, unless that would waste work."""
+    """Packs lanes into tiles. They keep their previous places, to save recomputing, unless that wastes tiles."""
     fresh = _first_fit(lanes, [])
     if not previous:
         return fresh

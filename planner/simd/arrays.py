@@ -16,7 +16,7 @@ MAX_ITEMS = 2**31 - 1  # Pools are linked by 32-bit indexes.
 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float64) -> np.ndarray:
-    """Starts on a cache line, so that no vector load straddles two. Its pages cost nothing until written."""
+    """Allocates an array on a cache line, so that no vector load straddles two. Unwritten pages cost nothing."""
     size = prod(map(int, shape)) * np.dtype(dtype).itemsize
     if size >= MAPPED_BYTES:
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -35,7 +35,7 @@ def zeroed(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def used_up(source: np.ndarray, count: int) -> Iterator[tuple[int, np.ndarray]]:
-    """The first items in pieces, each with its start. Each is then freed, so that no copy holds a pool twice."""
+    """Yields the first items in pieces, each with its start, and then frees it, so no copy holds a pool twice."""
     step = max(MAPPED_BYTES // max(source[:1].nbytes, 1), 1)
     for start in range(0, count, step):
         yield start, source[start : min(start + step, count)]
@@ -44,14 +44,14 @@ def used_up(source: np.ndarray, count: int) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def move(source: np.ndarray, target: np.ndarray, count: int) -> None:
-    """Copies the first items, after which the source is void."""
+    """Copies the first `count` items and frees them. The source must not be read afterwards."""
     for start, piece in used_up(source, count):
         raw_bytes = piece.view(np.uint8)  # NumPy copies records field by field.
         target[start : start + len(piece)].view(np.uint8)[..., : raw_bytes.shape[-1]] = raw_bytes
 
 
 def with_room(pool: np.ndarray, needed: int, used: int) -> np.ndarray:
-    """The pool, or a larger one with its first `used` items, after which the old one is void."""
+    """Returns the pool, or a larger one with its first `used` items. The old one must not be read afterwards."""
     if needed <= len(pool):
         return pool
     if needed > MAX_ITEMS:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from f3.planner.batches import Ints
 from f3.planner.compile.terms import Term
-from f3.planner.compile.texts import tested
+from f3.planner.compile.texts import apply_test
 from f3.planner.opcodes import NULL
 from f3.planner.simd.hashing import hash_texts
 
@@ -21,7 +21,7 @@ def column_of(table: pa.Table, path: str) -> pa.Array:
 
 
 def fill_leaf(leaf: Term, table: pa.Table, out: Ints) -> None:
-    """One value for each event or, if the leaf lies in a list, for each item."""
+    """Fills `out` with a leaf's value for each event or, if the leaf lies in a list, for each item."""
     kind, path, arguments = leaf.params.kind, leaf.params.path, leaf.params.arguments
     values = column_of(table, path)
     if leaf.per_item:
@@ -35,7 +35,7 @@ def fill_leaf(leaf: Term, table: pa.Table, out: Ints) -> None:
     elif kind == "list_contains":
         _fill_numbers(_contains(values, *arguments), out)
     else:
-        _fill_numbers(tested(values, kind, *arguments), out)
+        _fill_numbers(apply_test(values, kind, *arguments), out)
 
 
 def fill_codes(values: pa.Array, out: Ints) -> None:
@@ -86,6 +86,6 @@ def _mark_nulls(values: pa.Array, out: Ints) -> None:
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    """Arrow's buffers come both ways, and numba would compile a kernel for each."""
+    """Marks an array read-only. Arrow's buffers may be either, and numba would compile a kernel for each."""
     array.flags.writeable = False
     return array

@@ -23,7 +23,7 @@ def _first_set(builder: Any, flags: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def byte_at(_: Any, raw_bytes: Any, index: Any) -> Any:
-    """Like octets[index], without the test for an index that counts from the end."""
+    """Reads one byte, without numba's test for an index that counts from the end."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.zext(builder.load(address_of(context, builder, raw_bytes, values[0], values[1], 1)), _INT64)

@@ -1,4 +1,4 @@
-"""Runs programs over the one buffer."""
+"""Runs programs, and owns the buffer that holds their slots."""
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided

@@ -1,4 +1,4 @@
-"""Processor instructions that numba has no words for: eight floats at once, bit casts and prefetching.
+"""Processor instructions that numba does not expose: eight floats at once, bit casts and prefetching.
 
 LLVM maps `Lanes` onto whatever vector registers the processor has.
 """
@@ -90,7 +90,7 @@ _overload_operator(operator.mul, "fmul")
 
 
 def address_of(context: Any, builder: Any, kind: Any, array: Any, index: Any, checked_span: int) -> Any:
-    """Of an element, counting through all of a contiguous array's dimensions."""
+    """The address of an element, by its flat index in a contiguous array."""
     parts = context.make_array(kind)(context, builder, array)
     if checked_span and context.enable_boundscheck:
         for edge in (index, builder.add(index, _INT64(checked_span - 1))):

@@ -45,7 +45,7 @@ NODE = np.dtype(
     ]
 )
 
-# The counters's entries. Each pool has a high-water mark and a chain of freed items; rows have one for each size.
+# Indexes into `counters`. Each pool has a high-water mark and a chain of freed items; rows have one for each size.
 KEYS, TREES, LIVE_NODES, LIVE_ROWS, USED_NODES, USED_ROWS, USED_SUMMARIES, FREE_NODE, FREE_SUMMARY, FREE_ROWS = range(
     10
 )
@@ -62,13 +62,13 @@ class BTrees(NamedTuple):
 
 @inline
 def summaries_needed(counters: Any) -> Any:
-    """A tree of one leaf has no summary, and any other has at least three nodes."""
+    """The most summaries that can be needed. A tree of one leaf has none; any other has three nodes or more."""
     return 2 * (counters[LIVE_NODES] - counters[TREES] + MAX_DEPTH)
 
 
 @inline
 def has_room(btrees: BTrees) -> Any:
-    """For the worst that one more row can need."""
+    """Whether the pools can take one more row, however many nodes it splits."""
     counters = btrees.counters
     return (
         (counters[USED_ROWS] + LEAF_ROWS <= len(btrees.rows))
@@ -162,8 +162,8 @@ def _make_room(nodes: Any, rows: Any, counters: Any, key: Any, at: int, time: in
     if not is_append:  # An append starts an empty leaf, so that leaves in order stay full.
         full.size = new.size = LEAF_ROWS // 2
         copy_rows(rows, wide(full.child) + full.size, wide(new.child), wide(new.size))
-        rebound(nodes, rows, at)
-        rebound(nodes, rows, added)
+        update_span(nodes, rows, at)
+        update_span(nodes, rows, added)
     if at == key.tail:
         key.tail = added
     _add_sibling(nodes, rows, counters, key, at, added)
@@ -198,7 +198,7 @@ def _add_sibling(nodes: Any, rows: Any, counters: Any, key: Any, at: int, added:
             parent.child = added
         if parent.size <= FANOUT:
             while above != NONE:
-                rebound(nodes, rows, above)
+                update_span(nodes, rows, above)
                 above = wide(nodes[above].parent)
             return
         at, added = above, _take_node(nodes, counters)
@@ -208,12 +208,12 @@ def _add_sibling(nodes: Any, rows: Any, counters: Any, key: Any, at: int, added:
             nodes[parent.child].parent = added
             parent.child = nodes[parent.child].prev
             parent.size -= 1
-        rebound(nodes, rows, at)
-        rebound(nodes, rows, added)
+        update_span(nodes, rows, at)
+        update_span(nodes, rows, added)
 
 
 @routine
-def rebound(nodes: Any, rows: Any, at: int) -> None:
+def update_span(nodes: Any, rows: Any, at: int) -> None:
     """Sets a node's span from what it now holds."""
     node = nodes[at]
     node.fresh = False

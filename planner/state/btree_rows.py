@@ -22,9 +22,9 @@ from f3.planner.state.btree import (
     has_room,
     move_leaf,
     place,
-    rebound,
     rows_until,
     seek,
+    update_span,
 )
 from f3.planner.state.keys import LOOKAHEAD, find, home_slot
 
@@ -84,7 +84,7 @@ def _trim(btrees: BTrees, key: Any, at: int, until: int) -> None:
         capacity = min(FITTING[min(leaf.size - old + 1, LEAF_ROWS)], leaf.capacity)
         move_leaf(btrees.rows, btrees.counters, leaf, old, capacity if has_room(btrees) else wide(leaf.capacity))
     while at != NONE:
-        rebound(nodes, btrees.rows, at)
+        update_span(nodes, btrees.rows, at)
         at = wide(nodes[at].parent)
     while nodes[key.root].capacity == 0 and nodes[key.root].size == 1:
         lone, key.root = wide(key.root), nodes[key.root].child

@@ -1,4 +1,4 @@
-"""Under `hop=`, a key's events in a hop that no window can still end in become one row, which stands for a bucket."""
+"""Under `hop=`, folds a key's events in each finished hop into one row, which points to a bucket of totals."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ LEAST_ROWS_FOLDED = 4  # Fewer are smaller than a bucket.
 def folded(
     old: Log, old_buckets: np.ndarray, tiles: np.ndarray, hop_us: int, before_us: int, settled_seq: int
 ) -> tuple[Log, np.ndarray]:
-    """A new log and its buckets. Events from `settled_seq` on stay rows, since they might yet be forgotten."""
+    """Returns a folded log and its buckets. Events from `settled_seq` on stay rows, as they may yet be undone."""
     columns, width = range(old.btrees.rows.shape[1]), old_buckets.shape[1]
     log = Log(len(columns))
     log.reset_caches(width, 0)

@@ -46,7 +46,7 @@ def find(keys: Any, code: int) -> Any:
 
 
 @inline
-def _enlist(key: Any, slot: int, visits: Any, count: int) -> Any:
+def _add_visit(key: Any, slot: int, visits: Any, count: int) -> Any:
     visits[count] = slot
     return count + ((key.row == NONE) & (key.probe == NONE))
 
@@ -68,7 +68,7 @@ def chain(
             if key.code == NULL:
                 key.code = codes[row]
                 counters[KEYS] += 1
-            count = _enlist(key, slot, visits, count)
+            count = _add_visit(key, slot, visits, count)
             links[row], key.row = key.row, row
     for index in range(len(probes) - 1, -1, -1):
         prefetch(keys, home_slot(keys, probes[max(index - LOOKAHEAD, 0), PROBE_CODE]))
@@ -76,7 +76,7 @@ def chain(
         slot = find(keys, probe[PROBE_CODE])
         key = keys[slot]
         if key.code != NULL:
-            count = _enlist(key, slot, visits, count)
+            count = _add_visit(key, slot, visits, count)
             links[len(codes) + index], key.probe = key.probe, index
             continue
         for view in views[probe[PROBE_FIRST_VIEW] : probe[PROBE_END_VIEW]]:
@@ -88,7 +88,7 @@ def chain(
 
 @inline
 def look_ahead(btrees: BTrees, visits: Any, visit: int) -> None:
-    """Each link from a slot to its rows is a cache miss, so they are started a few visits apart."""
+    """Prefetches the slots, leaves and rows of the next few visits, since each link is a cache miss."""
     last = len(visits) - 1
     prefetch(btrees.keys, wide(visits[min(visit + 12, last)]))
     prefetch(btrees.nodes, wide(btrees.keys[visits[min(visit + 6, last)]].tail))
@@ -104,7 +104,7 @@ def look_ahead(btrees: BTrees, visits: Any, visit: int) -> None:
 
 @inline
 def row_is_next(key: Any, seqs: Any, probes: Any) -> Any:
-    """An event counts in its own windows, so at equal sequence numbers the row goes first."""
+    """Whether a row comes before the key's next probe. It does on a tie, as an event counts in its own windows."""
     return key.row != NONE and (key.probe == NONE or seqs[key.row] <= probes[key.probe, PROBE_SEQ])
 
 

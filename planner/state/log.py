@@ -78,7 +78,7 @@ class Log:
         )
 
     def reset_caches(self, summary_width: int, tallies_per_key: int) -> None:
-        """Summaries and tallies are made again when they are next needed."""
+        """Drops all summaries and tallies. They are made again when they are next needed."""
         _, nodes, _, summaries, counters = self.btrees
         nodes["summary"][: counters[USED_NODES]], nodes["fresh"][: counters[USED_NODES]] = NONE, False
         counters[USED_SUMMARIES], counters[FREE_SUMMARY] = 0, NONE
@@ -93,7 +93,7 @@ class Log:
         self.btrees = self.btrees._replace(rows=rows)
 
     def expect(self, rows: int, bare_keys: int = 0) -> None:
-        """Makes room for what kernels cannot stop for: new keys, and tallies of every row."""
+        """Reserves room for a batch's new keys and tallies, since kernels cannot pause to grow those."""
         counters = self.btrees.counters
         if counters[KEYS] + rows + bare_keys > MAX_KEY_LOAD * len(self.btrees.keys):
             self._rehash(rows + bare_keys)
@@ -112,7 +112,7 @@ class Log:
         self.btrees = BTrees(keys, nodes, rows, summaries, counters)
 
     def _rehash(self, spare: int) -> None:
-        """Also lets go of the keys that have no events."""
+        """Rebuilds the table of keys with room for `spare` more, dropping the keys that have no events."""
         size = 1 << int((self.live_keys * 1.25 + spare) / MAX_KEY_LOAD + 16).bit_length()
         keys, moved_from = _empty_keys(size), np.full(size, NONE, np.int32)
         self.btrees.counters[KEYS] = rehash(self.btrees.keys, keys, moved_from)
@@ -123,7 +123,7 @@ class Log:
         self.tallies = tallies
 
     def drop_before(self, time_us: int, keeps_latest: bool = False, codes: Ints | None = None) -> None:
-        """For all keys, or only these."""
+        """Frees the rows before a time, of all keys or only of `codes`."""
         keys = self.btrees.keys
         chosen = keys["root"] != NONE
         if codes is not None:
@@ -133,7 +133,7 @@ class Log:
         btree_rows.drop_rows(self.btrees, np.flatnonzero(chosen), time_us, keeps_latest)
 
     def codes(self) -> Ints:
-        """In several sweeps of the table. In its own order they would crowd one end of a smaller, growing one."""
+        """The keys that have rows, interleaved: in the table's order they would crowd one end of a growing copy."""
         keys = self.btrees.keys
         codes = keys["code"][keys["root"] != NONE]
         return np.concatenate([codes[start::KEY_SWEEPS] for start in range(KEY_SWEEPS)])
@@ -163,7 +163,7 @@ class Log:
                 yield row_codes[:count], np.ascontiguousarray(out[:, :count])
 
     def put_back(self, codes: Ints, matrix: Ints, columns: Sequence[int]) -> None:
-        """Takes a piece whose keys have no tallies."""
+        """Inserts rows as `pieces` yields them. Their keys must have no tallies."""
         self.expect(0, 1 + int(np.count_nonzero(codes[1:] != codes[:-1])))
         done = 0
         while (done := btree_rows.copy_in(self.btrees, codes, matrix, np.array(columns), done)) < len(codes):

@@ -87,7 +87,7 @@ class Store:
         Interpreter().run(program, len(self.log.used_rows), cells=self.log.used_rows)
 
     def take_buckets(self, buckets: np.ndarray, position_of: Mapping[str, int]) -> None:
-        """Rearranges buckets whose lanes, named by id, lay elsewhere."""
+        """Copies in buckets of another layout. `position_of` says where each lane lies in them, by its id."""
         self.buckets = zeroed((len(buckets), len(self.plan.tiles) * TILE_SIZE), np.float64)
         for lane, position in self.plan.positions.items() if len(buckets) else ():
             for part in (0, SUM_ERRORS - SUMS) if lane.kind.startswith("sum") else (0,):
@@ -172,7 +172,7 @@ class Store:
         return np.setdiff1d(self.log.codes(), np.unique(np.concatenate(unsettled)), assume_unique=True)
 
     def _is_worth_sweeping(self, elapsed_us: int) -> bool:
-        """A sweep visits every key, and a fold every row, so enough must have happened to pay for it."""
+        """Whether enough has changed to pay for expiry, which visits every key and, to fold, every row."""
         added, retention_us = self.log.live_rows - self._rows_after_sweep, self.plan.retention_us
         if self.key.kind == "table":
             return added > self._rows_after_sweep // 2
@@ -193,5 +193,5 @@ class Store:
 
 
 def _row_width(columns: int) -> int:
-    """Wide rows have spare columns, since making them wider later copies every one."""
+    """How many cells a row gets. Wide rows get spare ones, since widening later copies every row."""
     return ROW_SEQ + 1 + columns + (columns // 8 if columns > 16 else 0)

@@ -24,7 +24,7 @@ _BLANK_TILE = [0.0] * MAXIMA + [-np.inf] * (TILE_SIZE - MAXIMA)
 
 
 class Views:
-    """Probes refer to them by index."""
+    """The views of one store, as arrays. Probes refer to them by index."""
 
     def __init__(self, views: Sequence[View], column_of: Mapping[Term, int]) -> None:
         self.tallied: list[Reach] = []
@@ -58,7 +58,7 @@ class Views:
         self._backs = aligned((entries, len(self._items) * TILE_SIZE))
 
     def close_cursors(self) -> None:
-        """After rows have moved, other than by an insertion."""
+        """Invalidates every cursor. Call it after rows have moved, other than by an insertion."""
         self._owners.fill(NULL)
 
     def totals_arrays(self, tiles: np.ndarray, buckets: np.ndarray, log: Log) -> TotalsArrays:
@@ -82,6 +82,6 @@ class Views:
 
 
 def _blank(view: View) -> list[float]:
-    """Its answers over no rows."""
+    """The view's answers for a key with no rows."""
     questions = [SERIES_BY_CODE[q.kind].empty for q in view.questions for _ in range(q.width)]
     return _BLANK_TILE * len(view.tiles) + questions

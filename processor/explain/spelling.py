@@ -17,7 +17,7 @@ INFIX = {op: symbol for op, symbol in SYMBOLS.items() if op != "not"} | {"pow": 
 
 
 class Spelling:
-    """Takes nodes with their inputs first. Windows and tables' rows are called W1, W2 and so on."""
+    """The text of each node. Give it nodes inputs first. Windows and tables' rows are called W1, W2 and so on."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self._texts: dict[str, str] = {}
@@ -30,7 +30,7 @@ class Spelling:
         return self._texts[node.id]
 
     def lookup(self, node: Node) -> str:
-        """What a window or a row stands for."""
+        """The full text of a window or a row, which is elsewhere shortened to W1 or the like."""
         topic, keys, *reach = node.params
         by = ", ".join(
             path if self[source] == path else f"{path}={self[source]}"

@@ -12,7 +12,7 @@ import numpy as np
 from f3.planner.opcodes import NEVER, ROW_TIME, TILE_LANES, TILE_SIZE
 from f3.planner.simd.intrinsics import cell, prefetch
 from f3.planner.simd.jit import inline, wide
-from f3.planner.state.aggregation.lanes import merged, nothing, of_row, read, settled, unpack, with_rows, write
+from f3.planner.state.aggregation.lanes import merged, nothing, of_row, read, renormalised, unpack, with_rows, write
 from f3.planner.state.aggregation.summaries import summarise
 from f3.planner.state.btree import LEAF_ROWS, NONE, BTrees, rows_until, seek
 from f3.planner.state.keys import bounds
@@ -67,7 +67,7 @@ class TotalsArrays(NamedTuple):
 def answer_run(
     btrees: BTrees, totals_arrays: TotalsArrays, key: Any, view: Any, cursor: Any, back: int, count: int, answers: Any
 ) -> None:
-    """`back` is where the entry's backs start."""
+    """Answers one view for a run of a key's probes. The key's running totals start at `back` in `backs`."""
     start = 0
     while start < count:
         end = _slide(btrees, totals_arrays, view, cursor, start, count)
@@ -146,12 +146,12 @@ def _add_up(
         write(
             answers, probe.answers + offset, merged(read(totals_arrays.fronts, probe.front_start * TILE_SIZE), totals)
         )
-    write(totals_arrays.backs, back, settled(totals))
+    write(totals_arrays.backs, back, renormalised(totals))
 
 
 @inline
 def _open(btrees: BTrees, totals_arrays: TotalsArrays, key: Any, view: Any, cursor: Any, back: int, probe: Any) -> None:
-    """Walks back from the window's end, through the largest nodes that lie inside it."""
+    """Sets a cursor up afresh, walking back from the window's end through the largest nodes inside it."""
     nodes, rows = btrees.nodes, btrees.rows
     first, last = bounds(view, probe.time)
     at, size = wide(probe.tail), wide(probe.tail_size)

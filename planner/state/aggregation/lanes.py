@@ -41,8 +41,8 @@ def merged(a: Totals, b: Totals) -> Totals:
 
 
 @inline
-def settled(totals: Totals) -> Totals:
-    """The same totals with the least error, which must stay small to stay exact."""
+def renormalised(totals: Totals) -> Totals:
+    """Moves what it can of each sum's error into the sum, since the error is exact only while it is small."""
     total, error = exact_sum(totals[1], totals[2])
     return totals[0], total, error, totals[3]
 
@@ -58,7 +58,7 @@ def unpack(tiles: Any, index: int) -> Any:
 
 @inline
 def of_row(rows: Any, row: int, tile: Any, buckets: Any) -> Totals:
-    """A row whose order is -1 - i stands for the events folded into bucket i."""
+    """The totals of one row. A row whose sequence number is -1 - i stands for the events folded into bucket i."""
     columns, (sum_low, sum_high, squared, max_low, max_high, negated), mask_column, shift, offset = tile
     start = row * rows.shape[1]
     if cell(rows, start + ROW_SEQ) < 0:

@@ -1,4 +1,4 @@
-"""Questions that totals cannot answer: the first and last values, and those that need a tally."""
+"""Aggregates that totals cannot give: the first and last values, and those that need a tally of each value."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def advance_series(
     visits: Any,
     start: int,
 ) -> int:
-    """As `advance_totals`, with the answers as bits."""
+    """Stores rows and answers probes, with answers as bits. Returns the visit to resume from if a pool runs out."""
     for visit in range(start, len(visits)):
         look_ahead(btrees, visits, visit)
         key, tallies = btrees.keys[visits[visit]], series_arrays.tallies[visits[visit]]
@@ -70,7 +70,7 @@ def _advance_key(
     key: Any,
     tallies: Any,
 ) -> tuple[int, int]:
-    """Goes on until its late probes are due, or a pool runs out. Returns how many probes wait, and rows are unseen."""
+    """Runs a key until its late probes are due or a pool runs out. Returns the counts of waiting and unseen."""
     times, seqs, links = incoming[0], incoming[1], incoming[5]
     waiting, unseen, since, patience = 0, 0, NEVER, 0
     while (key.row != NONE or key.probe != NONE) and max(waiting, unseen) < MAX_WAITING:
@@ -107,7 +107,7 @@ def _advance_key(
 
 @inline
 def _answer_ends(btrees: BTrees, questions: Any, view: Any, key: Any, time: int, out: Any) -> None:
-    """The first and last values. All else is left null."""
+    """Answers the questions that need no tally, such as the first and last values. Leaves the others null."""
     first, last = bounds(view, time)
     for question in questions[view.first_item : view.end_item]:
         found, out = out[: question.width], out[question.width :]

@@ -100,7 +100,7 @@ def _answer_run(
 
 @inline
 def _scan(btrees: BTrees, totals_arrays: TotalsArrays, key: Any, views: Any, probe: Any, answers: Any) -> None:
-    """A view that only reaches further back than the one before it carries on from that one's totals."""
+    """Answers a probe from a key's one leaf. A view that extends the one before it continues from its totals."""
     rows = btrees.rows
     oldest = start = end = previous = 0
     for index in range(probe[PROBE_FIRST_VIEW], probe[PROBE_END_VIEW]):

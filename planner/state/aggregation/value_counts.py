@@ -62,7 +62,7 @@ def answer_from_tallies(
     unseen: Any,
     answers: Any,
 ) -> None:
-    """As if the unseen rows had yet to be stored."""
+    """Answers a probe's tallied questions, leaving out the `unseen` rows, which were stored after it."""
     for view in views[probe[PROBE_FIRST_VIEW] : probe[PROBE_END_VIEW]]:
         if view.tally == NONE:
             continue
@@ -91,7 +91,7 @@ def _change_unseen(trie_nodes: Any, tally: Any, unseen: Any, by: int) -> None:
 
 @inline
 def _move_tally(nodes: Any, rows: Any, trie_nodes: Any, key: Any, tally: Any, first: int, last: int) -> None:
-    """Both ends of a view move the same way, so rows enter on one side and leave on the other."""
+    """Moves a tally to cover the times from `first` to `last`. Rows enter on one side and leave on the other."""
     if first > tally.last or last < tally.first:
         clear(trie_nodes, tally)
         tally.first, tally.last = first, first - 1
@@ -132,7 +132,7 @@ def _quantile(trie_nodes: Any, tally: Any, share: float) -> Any:
 
 @kernel
 def clear_tallies(tallies: Any, trie_nodes: Any, before: int) -> None:
-    """Before rows expire: a tally could not take them out afterwards."""
+    """Empties the tallies that hold rows about to expire, since those could not be taken out afterwards."""
     for slot in range(len(tallies)):
         for tally in tallies[slot]:
             if tally.first < before:

@@ -27,7 +27,7 @@ TRIE_NODE = np.dtype(
 # A key's tally for one view, and the times that it covers.
 TALLY = np.dtype([("first", np.int64), ("last", np.int64), ("root", np.int32), ("distinct", np.int32)])
 EMPTY_TALLY = np.array([(NEVER, -NEVER, NONE, 0)], TALLY)
-# Twig 0 is never part of a trie. Its `total` counts the trie nodes handed out, and `parent` chains the freed ones.
+# Node 0 is never part of a trie. Its `total` counts the nodes handed out, and `parent` chains the freed ones.
 TRIE_HEADER = np.array([(0, NONE, NONE, NONE, 1, 0)], TRIE_NODE)
 SIGN = -(2**63)
 
@@ -167,7 +167,7 @@ def at_rank(trie_nodes: Any, tally: Any, rank: int) -> int:
 
 @routine
 def most_frequent(trie_nodes: Any, tally: Any, out: Any) -> None:
-    """Fills the start of `out` with bits. Each winner steps aside so that the next can be found."""
+    """Writes the bits of the most frequent values to `out`. Each is hidden in turn, to find the next."""
     count = min(len(out), tally.distinct)
     for rank in range(count):
         at, most = wide(tally.root), trie_nodes[tally.root].most
