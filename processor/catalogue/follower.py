@@ -9,8 +9,8 @@ from confluent_kafka import Message
 from f3.artifacts.catalogue.catalogue import Catalogue
 from f3.artifacts.gc_pause import gc_paused
 from f3.artifacts.graph.schema import SourceSpec
-from f3.processor.kafka.reading import Follower, MissingTopic, read_all
-from f3.processor.kafka.topics import Topics
+from f3.processor.kafka.reading import Follower, read_all
+from f3.processor.kafka.topics import MissingTopic, Topics
 from f3.processor.settings import Settings
 
 # A header on features whose model is next in the queue. Waiting a moment for it spares a worker a whole plan.

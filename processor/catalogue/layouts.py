@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from f3.artifacts.catalogue.layout import Layout
 from f3.artifacts.errors import F3Error, first_complaint
-from f3.processor.kafka.reading import Follower, MissingTopic
-from f3.processor.kafka.topics import Topics
+from f3.processor.kafka.reading import Follower
+from f3.processor.kafka.topics import MissingTopic, Topics
 from f3.processor.kafka.writing import write
 from f3.processor.settings import Settings
 

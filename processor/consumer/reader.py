@@ -16,7 +16,8 @@ from f3.processor.codecs.vectors.batch import VectorBatch, column_numbers
 from f3.processor.consumer.backlog import Backlog
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import take
-from f3.processor.kafka.topics import ADMIN_TIMEOUT_SECONDS, Topics, partition_count
+from f3.processor.kafka.retrying import ADMIN_TIMEOUT_SECONDS
+from f3.processor.kafka.topics import Topics, partition_count
 from f3.processor.settings import Settings, load_settings
 
 log = logging.getLogger("f3.reader")
@@ -217,8 +218,8 @@ class Reader:
                     "read again to carry on from the oldest that are left"
                 )
         for error in (notice.error() for notice in notices):
-            if error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED and not self._group:
+            if clients.is_group_denied(error) and not self._group:
                 continue  # The client looks up a group even when it will never join one.
-            if error.fatal() or error.name().endswith("AUTHORIZATION_FAILED"):
+            if error.fatal() or clients.is_denied(error):
                 raise clients.failure(self._settings, f"read topic {self.topic!r}", error)
             log.warning("reading topic %r: %s", self.topic, error.str())

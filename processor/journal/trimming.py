@@ -26,7 +26,8 @@ from f3.processor.journal.records import (
 )
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower
-from f3.processor.kafka.topics import ADMIN_TIMEOUT_SECONDS, Topics
+from f3.processor.kafka.retrying import ADMIN_TIMEOUT_SECONDS
+from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write
 from f3.processor.settings import Settings
 

@@ -84,7 +84,7 @@ class Unreachable(F3Error):
 
 
 def consumer(settings: Settings, overrides: Mapping[str, Any] = {}, *, defaults: Mapping[str, Any] = {}) -> Consumer:
-    """Reads committed records, and commits only when told to. Does not wait for a broker.
+    """A consumer that reads committed records, and commits only when told to. Does not wait for a broker.
 
     The user's settings replace `defaults`; nothing replaces `overrides`.
     """
@@ -94,7 +94,7 @@ def consumer(settings: Settings, overrides: Mapping[str, Any] = {}, *, defaults:
 
 
 def producer(settings: Settings, overrides: Mapping[str, Any] = {}, *, defaults: Mapping[str, Any] = {}) -> Producer:
-    """Writes each record once and in order. Waits only a moment for a broker, and does without."""
+    """A producer that writes each record once and in order. Returns after a moment even if no broker answers."""
     if "transactional.id" in overrides:
         defaults = {"transaction.timeout.ms": 10_000, **defaults}  # So long may a crash block readers.
     client = _build(Producer, settings, defaults, {**PRODUCER_GUARANTEES, **overrides})
@@ -156,11 +156,27 @@ def check_connection(settings: Settings) -> None:
     )
 
 
+def is_denied(error: KafkaError) -> bool:
+    """Whether Kafka refused this user access to a topic, a group, a transactional id or the cluster."""
+    return error.name().endswith("AUTHORIZATION_FAILED")
+
+
+def is_group_denied(error: KafkaError) -> bool:
+    """A consumer that joins no group can ignore this: librdkafka looks its group up all the same."""
+    return error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
+
+
+def is_lasting(error: KafkaError) -> bool:
+    """Whether a client that reads without a group will not recover from this by itself."""
+    is_broken = error.code() in (KafkaError._FATAL, KafkaError._BAD_COMPRESSION)
+    return is_broken or (is_denied(error) and not is_group_denied(error))
+
+
 def failure(settings: Settings, action: str, cause: KafkaException | KafkaError) -> F3Error:
     """The error to raise when Kafka would not do `action`, such as "read topic 'clicks'"."""
     error: KafkaError = cause.args[0] if isinstance(cause, KafkaException) else cause
     message = f"could not {action} on Kafka at {_address(settings)}: {_redacted(settings, error.str())}"
-    if error.name().endswith("AUTHORIZATION_FAILED"):
+    if is_denied(error):
         return F3Error(f"{message}; grant this user the ACLs listed in docs/operations.md")
     outage = (KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT, KafkaError._TRANSPORT)
     return Unreachable(message) if error.code() in outage else F3Error(message)

@@ -9,9 +9,7 @@ from typing import Any, Self
 from confluent_kafka import (
     OFFSET_BEGINNING,
     Consumer,
-    IsolationLevel,
     KafkaError,
-    KafkaException,
     Message,
     TopicPartition,
 )
@@ -19,18 +17,13 @@ from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from f3.artifacts.errors import F3Error
 from f3.processor.kafka import clients
-from f3.processor.kafka.topics import ADMIN_TIMEOUT_SECONDS, partition_count
+from f3.processor.kafka.offsets import find_offsets
+from f3.processor.kafka.topics import MissingTopic, partition_count
 from f3.processor.settings import Settings
 
-# The client's own errors that it does not recover from by itself.
-LASTING_ERRORS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError._FATAL, KafkaError._BAD_COMPRESSION)
 HANGING_ADVICE = "if that lasts while Kafka is up, look for a hanging transaction with kafka-transactions.sh"
 
 log = logging.getLogger("f3.reading")
-
-
-class MissingTopic(F3Error):
-    """The topic does not exist. To some callers that is the same as an empty one."""
 
 
 class MissingOffset(F3Error):
@@ -92,9 +85,9 @@ class Follower:
                     self._consumer.assign([self._start])  # The leader had yet to hear of a new topic.
                     continue
                 raise MissingOffset(f"offset {self.position} of topic {self.topic!r} is gone: {error.str()}")
-            elif error.code() in LASTING_ERRORS:
+            elif clients.is_lasting(error):
                 raise clients.failure(self._settings, f"read topic {self.topic!r}", error)
-            elif error.code() != KafkaError.GROUP_AUTHORIZATION_FAILED:  # It has no use for its group.
+            elif not clients.is_group_denied(error):
                 clients.log.warning("reading topic %r: %s", self.topic, error.str())
         # The client's position also passes transaction markers, which no message shows.
         [here] = self._consumer.position([TopicPartition(self.topic, self._partition)])
@@ -142,22 +135,7 @@ class Follower:
         return clients.admin(self._settings)
 
     def _offset(self, which: OffsetSpec) -> int:
-        request = {TopicPartition(self.topic, self._partition): which}
-        deadline = time.monotonic() + ADMIN_TIMEOUT_SECONDS
-        while True:
-            if not partition_count(self._admin, self._settings, self.topic) and time.monotonic() > deadline:
-                raise MissingTopic(f"topic {self.topic!r} has been deleted")
-            [reply] = self._admin.list_offsets(
-                request, isolation_level=IsolationLevel.READ_UNCOMMITTED, request_timeout=5
-            ).values()
-            try:
-                if (offset := int(reply.result().offset)) < 0:  # It can be, with no error, during a failover.
-                    raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
-                return offset
-            except KafkaException as error:  # Mostly a leader that is new, or has just gone.
-                if error.args[0].code() in LASTING_ERRORS or time.monotonic() > deadline:
-                    raise clients.failure(self._settings, f"find the end of {self.topic!r}", error) from None
-                time.sleep(0.01)
+        return find_offsets(self._admin, self._settings, self.topic, [self._partition], which)[self._partition]
 
 
 def read_all(settings: Settings, topic: str) -> list[Message]:

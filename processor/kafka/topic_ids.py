@@ -9,7 +9,8 @@ from confluent_kafka import KafkaException, TopicCollection
 from confluent_kafka.admin import AdminClient
 
 from f3.processor.kafka import clients
-from f3.processor.kafka.topics import ADMIN_TIMEOUT_SECONDS, partition_count
+from f3.processor.kafka.retrying import attempts
+from f3.processor.kafka.topics import partition_count
 from f3.processor.settings import Settings
 
 REQUEST_SECONDS = 2.0
@@ -46,11 +47,10 @@ class TopicLookup:
 
 
 def id_of(settings: Settings, topic: str) -> str:
-    """For a topic that exists, though some broker may have yet to hear of it. Raises Unreachable."""
-    admin, deadline = clients.admin(settings), time.monotonic() + ADMIN_TIMEOUT_SECONDS
-    while not (found := TopicLookup(admin, settings, [topic]).result()):
-        if time.monotonic() > deadline:
-            raise clients.Unreachable(f"Kafka does not describe topic {topic!r}; check the brokers")
+    """The id of a topic that exists, though some broker may have yet to hear of it. Raises Unreachable."""
+    admin = clients.admin(settings)
+    for _ in attempts():
+        if found := TopicLookup(admin, settings, [topic]).result():
+            return found[topic].id
         partition_count(admin, settings, topic)  # Each reply names the broker to ask next.
-        time.sleep(0.02)
-    return found[topic].id
+    raise clients.Unreachable(f"Kafka does not describe topic {topic!r}; check the brokers")

@@ -1,7 +1,6 @@
 """The topics and groups that f3 owns: their names, and the settings that keep their data safe."""
 
 import re
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -13,10 +12,10 @@ from confluent_kafka.cimpl import NewTopic
 from f3.artifacts.errors import F3Error
 from f3.processor.kafka import clients
 from f3.processor.kafka.clients import FRAMING_BYTES, MAX_MESSAGE_BYTES, MAX_VECTOR_BYTES
+from f3.processor.kafka.retrying import ADMIN_TIMEOUT_SECONDS, attempts
 from f3.processor.settings import Settings
 
 MODEL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,127}")
-ADMIN_TIMEOUT_SECONDS = 30
 
 # "latest": each key's last record, for ever. "all": every record, until f3 trims it.
 # "recent": every record, for as long as the cluster's operator likes.
@@ -27,6 +26,10 @@ CONFIGS: dict[Keeps, dict[str, str]] = {
     "all": {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"},
     "recent": {"cleanup.policy": "delete"},
 }
+
+
+class MissingTopic(F3Error):
+    """The topic does not exist. To some callers that is the same as an empty one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,27 +147,31 @@ def _create_missing(admin: AdminClient, settings: Settings, topics: list[NewTopi
             except KafkaException as error:
                 if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:  # Another process was quicker.
                     raise clients.failure(settings, f"create topic {name!r}", error) from None
-    # Brokers hear of a new topic a moment after the controller has answered.
-    deadline = time.monotonic() + ADMIN_TIMEOUT_SECONDS
-    for name in counts:
-        while not counts[name]:
-            if time.monotonic() > deadline:
-                raise clients.Unreachable(f"topic {name!r} was created but has not appeared; check the brokers")
-            time.sleep(0.005)
-            counts[name] = partition_count(admin, settings, name)
-    return counts
+    return {name: count or _await_topic(admin, settings, name) for name, count in counts.items()}
+
+
+def _await_topic(admin: AdminClient, settings: Settings, name: str) -> int:
+    """A new topic's partition count. Brokers hear of the topic a moment after the controller has answered."""
+    for _ in attempts(pause_seconds=0.005):
+        if count := partition_count(admin, settings, name):
+            return count
+    raise clients.Unreachable(f"topic {name!r} was created but has not appeared; check the brokers")
 
 
 def _configs(admin: AdminClient, settings: Settings, names: Iterable[str]) -> dict[str, dict[str, str]]:
     configs: dict[str, dict[str, str]] = {}
-    deadline = time.monotonic() + ADMIN_TIMEOUT_SECONDS
-    while resources := [ConfigResource(ResourceType.TOPIC, name) for name in names if name not in configs]:
+    for _ in attempts():
+        resources = [ConfigResource(ResourceType.TOPIC, name) for name in names if name not in configs]
+        failure = None
         for resource, reply in admin.describe_configs(resources, request_timeout=ADMIN_TIMEOUT_SECONDS).items():
             try:
                 configs[resource.name] = {name: entry.value for name, entry in reply.result().items()}
             except KafkaException as error:
+                failure = clients.failure(settings, f"describe topic {resource.name!r}", error)
                 # The broker that was asked may be one that has yet to hear of a new topic.
-                if error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART or time.monotonic() > deadline:
-                    raise clients.failure(settings, f"describe topic {resource.name!r}", error) from None
-                time.sleep(0.02)
-    return configs
+                if error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    raise failure from None
+        if failure is None:
+            return configs
+    assert failure is not None
+    raise failure

@@ -47,7 +47,10 @@ def write(producer: Producer, settings: Settings, topic: str, records: Iterable[
 
 
 def await_replies(producer: Producer, seconds: float) -> None:
-    """Before a failed transactional producer is dropped: librdkafka frees memory twice if a refusal comes then."""
+    """Waits for the replies to what a failed transactional producer has sent.
+
+    Call it before dropping the producer: librdkafka frees memory twice if a refusal comes during its shutdown.
+    """
     deadline = time.monotonic() + seconds
     while len(producer) and time.monotonic() < deadline:
         with suppress(KafkaException):  # The failure again, which cuts the wait short.

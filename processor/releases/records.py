@@ -8,7 +8,6 @@ verdict/<name>                 how the name's last request ended
 
 import getpass
 import socket
-import time
 from typing import Annotated, Literal, TypeVar
 
 import orjson
@@ -17,6 +16,7 @@ from pydantic import Field
 from f3.artifacts.catalogue.artifact import Artifact, Name, Note, parse_versioned
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.schema import Record, checked
+from f3.processor.clock import now_ms
 
 R = TypeVar("R", bound=Record)
 KeyValue = tuple[str, bytes | None]
@@ -56,7 +56,7 @@ class Verdict(Record):
     name: str
     outcome: Outcome
     submission: str = ""
-    at_ms: int = Field(default_factory=lambda: now_ms())
+    at_ms: int = Field(default_factory=now_ms)
     version: int | None = None  # The one that is live afterwards.
     reason: str = ""  # Why it was rejected, or what it waits for.
     notes: tuple[str, ...] = ()
@@ -86,10 +86,6 @@ def parse(kind: type[R], raw: bytes) -> R:
         return checked(kind, parse_versioned(raw))
     except (RecursionError, orjson.JSONEncodeError):
         raise InvalidArtifact("it is corrupt: nested too deeply") from None
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 def author() -> str:

@@ -9,11 +9,12 @@ from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, ModelArtifact, R
 from f3.artifacts.catalogue.catalogue import record_of
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.gc_pause import gc_paused
+from f3.processor.clock import now_ms
 from f3.processor.releases.checks.checks import CheckResults, Checks
 from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.priority import rank
 from f3.processor.releases.queue.queue import Ticket
-from f3.processor.releases.records import MAX_REASON_LENGTH, Figures, KeyValue, Outcome, Verdict, now_ms
+from f3.processor.releases.records import MAX_REASON_LENGTH, Figures, KeyValue, Outcome, Verdict
 from f3.processor.releases.review.pins import Missing
 from f3.processor.releases.review.review import Review, Reviewer
 from f3.processor.settings import Settings

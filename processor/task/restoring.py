@@ -1,12 +1,14 @@
-"""Where a worker starts: the newest snapshot that will do, or else the journal's base."""
+"""Rebuilds a task's state from the newest usable snapshot, or else from the journal's base."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from f3.artifacts.errors import F3Error
 from f3.planner.batches import Assignment, Flags
 from f3.processor.journal.base import UNREADABLE, read_base
+from f3.processor.journal.blocks import Newer
+from f3.processor.journal.records import Corrupt
 from f3.processor.journal.sequencer import Sequencer, digest_of
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.kafka.reading import Follower
@@ -27,7 +29,11 @@ class Start(NamedTuple):
 
 
 def restore(settings: Settings, folder: Path, plans: PlanCache, assignment: Assignment, needed_from: int) -> Start:
-    """Starts no later than the sequence number `needed_from`. Raises Unreachable."""
+    """Returns a state at or before the sequence number `needed_from`. Raises F3Error.
+
+    Deletes a snapshot that is damaged, in a newer format, or not of this journal. One that cannot be read for
+    another reason, such as a lack of memory, is passed over and kept.
+    """
     for seq, path in list_snapshots(folder):
         try:
             snapshot = Snapshot.open(path)
@@ -37,9 +43,12 @@ def restore(settings: Settings, folder: Path, plans: PlanCache, assignment: Assi
                 return start
         except Unreachable:
             raise
-        except UNREADABLE as error:
+        except (Corrupt, Newer) as error:
             log.warning("discarded the snapshot %s: %s", path, error)
-            path.unlink(missing_ok=True)
+            with suppress(OSError):
+                path.unlink()
+        except UNREADABLE as error:
+            log.warning("passed over the snapshot %s, and kept it: %s", path, str(error) or type(error).__name__)
     base = read_base(settings)
     served = base.sequencer.served
     state = State(StateSpec(plans.of(served), served.activation.loads), base.trimmed_until_us)
@@ -48,7 +57,7 @@ def restore(settings: Settings, folder: Path, plans: PlanCache, assignment: Assi
 
 
 def _from_snapshot(snapshot: Snapshot, plans: PlanCache, owned: Flags, needed_from: int) -> Start | None:
-    """None if it is sound, but of no use for these shards."""
+    """Reads the snapshot's state. None if it is ahead of `needed_from`, or holds the keys of other shards."""
     if snapshot.sequencer.seq > needed_from:
         return None
     plan = plans.of(snapshot.sequencer.served)
@@ -58,7 +67,8 @@ def _from_snapshot(snapshot: Snapshot, plans: PlanCache, owned: Flags, needed_fr
 
 
 def _check_continues(settings: Settings, sequencer: Sequencer) -> None:
+    """Raises Corrupt unless the journal has the last record that the snapshot had read."""
     with Follower(settings, Topics(settings).journal, max(sequencer.offset - 1, 0)) as follower:
         is_there = follower.start_offset() < sequencer.offset <= follower.end_offset()
         if not is_there or digest_of(next(follower.catch_up(sequencer.offset)).value()) != sequencer.last_digest:
-            raise F3Error("the journal no longer has its last record")
+            raise Corrupt("the journal no longer has its last record")

@@ -1,4 +1,4 @@
-"""The state on local disk. A snapshot only saves time: any that is damaged or stale is discarded."""
+"""Writes a task's state to local disk, and reads it back. A snapshot only saves time: the journal has it all."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
@@ -13,6 +14,7 @@ from uuid import uuid4
 
 import numpy as np
 
+from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.schema import Record, checked
 from f3.planner.batches import Flags
 from f3.planner.compile.plan import Plan
@@ -49,7 +51,7 @@ class SnapshotWriter:
         return self._writing is not None
 
     def start(self, sequencer: Sequencer, state: State, owned: Flags) -> bool:
-        """Of the state as it is now. False if there is nothing new to save, or it is still at the last one."""
+        """Begins a snapshot of the state as it is now. False if nothing is new, or the last is still being written."""
         if self.is_busy or sequencer.seq == self._saved_seq:
             return False
         self._writing = self._write(snapshot_blocks(sequencer, state, owned), sequencer.seq)
@@ -57,6 +59,7 @@ class SnapshotWriter:
         return True
 
     def proceed(self, seconds: float) -> None:
+        """Goes on writing for about this long."""
         deadline = time.monotonic() + seconds
         try:
             for _ in self._writing or ():
@@ -97,7 +100,7 @@ def _finish(folder: Path, partial: Path, seq: int) -> None:
 
 
 def snapshot_blocks(sequencer: Sequencer, state: State, owned: Flags) -> Iterator[Block]:
-    """Only rows' own fields: everything else is worked out again, so no stored number is trusted as an index."""
+    """The blocks of a snapshot. Indexes and derived columns are left out, so no stored number is used as an index."""
     seq, head = sequencer.seq, save_sequencer(sequencer)
     about = {"past": sorted(state.past), "owned": owned.tolist(), "trimmed_until_us": state.trimmed_until_us}
     ids = {topic: (len(seen), seen.pieces()) for topic, seen in state.seen.items()}
@@ -123,9 +126,21 @@ class About(Record):
     trimmed_until_us: dict[str, Time]
 
 
+@contextmanager
+def _nonsense_as_corrupt() -> Iterator[None]:
+    """For blocks whose checksums match but whose content makes no sense. Lets OSError and MemoryError through."""
+    try:
+        yield
+    except (InvalidArtifact, LookupError, StopIteration, TypeError, ValueError, OverflowError) as error:
+        raise Corrupt(f"its content is malformed: {error}") from None
+
+
 @dataclass(slots=True)
 class Snapshot:
-    """Opened as far as its sequencer, so that it can be judged before the bulk is read. Raises as blocks do."""
+    """A snapshot that has been read as far as its sequencer, so that it can be judged before the bulk is read.
+
+    Reading raises Corrupt or Newer if the file is at fault, and OSError or MemoryError if the machine is.
+    """
 
     sequencer: Sequencer
     about: About
@@ -133,6 +148,7 @@ class Snapshot:
     _blocks: Iterator[Block]
 
     @staticmethod
+    @_nonsense_as_corrupt()
     def open(path: Path) -> "Snapshot":
         def blocks() -> Iterator[Block]:
             with path.open("rb") as file:
@@ -141,6 +157,7 @@ class Snapshot:
         rest = blocks()
         return Snapshot(load_sequencer(rest), checked(About, next(rest)[0]), path.stat().st_size, rest)
 
+    @_nonsense_as_corrupt()
     def read_state(self, plan: Plan) -> State:
         state = State(StateSpec(plan, self.sequencer.served.activation.loads), self.about.trimmed_until_us)
         state.past = self.about.past
@@ -175,7 +192,7 @@ class Snapshot:
 
 
 def _read_ahead(blocks: Iterator[Block]) -> Iterator[Block]:
-    """Reads and checks the next few on a thread of its own."""
+    """Yields the blocks, while another thread reads and checks the next few."""
     with ThreadPoolExecutor(1) as thread:
         coming = deque(thread.submit(next, blocks, None) for _ in range(BLOCKS_READ_AHEAD))
         while (block := coming.popleft().result()) is not None:

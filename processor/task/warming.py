@@ -42,6 +42,7 @@ class Warmer(Background):
         self.start()
 
     def supplies(self, state_spec: StateSpec, missing_state: MissingState, owned: Flags) -> bool:
+        """Whether this warmer builds all of the missing state, in the form that `state_spec` needs."""
         if not (
             missing_state.stores <= self.missing_state.stores and missing_state.topics <= self.missing_state.topics
         ):
@@ -90,7 +91,7 @@ class Warmer(Background):
 
 
 class Warming:
-    """The planner's warmer, and the one that the computing thread has claimed for a plan that is now due."""
+    """Holds two warmers: the rollout's, for the next plan, and one that the task has claimed for a plan that is due."""
 
     def __init__(self, settings: Settings, limit: Callable[[], int]) -> None:
         self._settings, self._limit = settings, limit
@@ -102,7 +103,7 @@ class Warming:
         self._replace(Warmer(self._settings, state_spec, missing_state, owned, self._limit))
 
     def finished(self) -> Warmer | None:
-        """The planner's warmer, if it has caught up. Raises what that raised."""
+        """The rollout's warmer, if it has caught up. Raises any error that it met."""
         if warmer := self.warmer:
             warmer.check()
         return warmer if warmer and warmer.is_warm else None
@@ -117,7 +118,7 @@ class Warming:
             self.warmer = warmer
 
     def claim(self, state_spec: StateSpec, missing_state: MissingState, owned: Flags) -> Warmer:
-        """A warmer for this, which is the planner's if that will do. Raises what it raised."""
+        """Returns a warmer for the missing state: the rollout's if it fits, or else a new one. Raises its error."""
         if not (self._claimed and self._claimed.supplies(state_spec, missing_state, owned)):
             self.drop_claimed()
             with self._lock:

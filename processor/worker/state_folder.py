@@ -1,4 +1,4 @@
-"""A worker's place on local disk, and who it was when it last ran there."""
+"""A worker's folder on local disk, which holds its snapshots and the ids that it keeps across restarts."""
 
 import fcntl
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The serving loop: keeps the shards, the state and the open transaction in micro-batch."""
+"""The serving loop: runs the journal's micro-batches for the worker's shards, and commits their output."""
 
 import logging
 import time
@@ -20,9 +20,11 @@ from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 from f3.processor.task.task import Task
-from f3.processor.worker.commit.output import Output
+from f3.processor.worker.commit.record_collector import RecordCollector
 from f3.processor.worker.commit.shards import Positions, Shards
+from f3.processor.worker.commit.transaction_manager import TransactionManager
 from f3.processor.worker.ingest.ingester import Ingester
+from f3.processor.worker.lifecycle import Lifecycle, WorkerState
 from f3.processor.worker.monitor.cluster import ClusterMonitor
 from f3.processor.worker.monitor.gauges import announce_plan, measure_state
 from f3.processor.worker.monitor.reporter import Reporter
@@ -47,7 +49,7 @@ class Worker:
     """Connects when it is made, and raises F3Error if it cannot."""
 
     def __init__(self, settings: Settings, folder: StateFolder, clock: Clock = SYSTEM_CLOCK) -> None:
-        self._clock = clock
+        self._clock, self._lifecycle = clock, Lifecycle()
         self._settings, self._topics, self._folder = settings, Topics(settings), folder
         shard_count = self._topics.ensure()[self._topics.shards]
         self._shards_id = id_of(settings, self._topics.shards)
@@ -56,7 +58,8 @@ class Worker:
         self._news = Event()
         self._shards = Shards(settings, shard_count)
         self._assignment = self._shards.assignment()
-        self._output = Output(settings, folder, self._is_out_of_time)
+        self._transactions = TransactionManager(settings, folder, clock, self._is_out_of_time)
+        self._collector = RecordCollector(settings, self._transactions, clock)
         self._vector_topics = VectorTopics(settings)
         shards = Described(self._shards_id, shard_count)
         self._rollout = Rollout(settings, shards, self._vector_topics, self.progress, self._news.set)
@@ -85,36 +88,50 @@ class Worker:
         self._heard: object = None
         self._restored_from = -1
         self._complained_at = -COMPLAINT_SECONDS
-        self._alive_at = self._committed_at = self._snapshot_at = self._maintained_at = time.monotonic()
+        self._alive_at = self._committed_at = self._snapshot_at = self._maintained_at = self._clock.monotonic()
+
+    @property
+    def state(self) -> WorkerState:
+        return self._lifecycle.state
 
     def progress(self) -> Progress:
         return self._progress
 
     def is_live(self) -> bool:
-        return time.monotonic() - self._alive_at < STUCK_SECONDS or not self._monitor.is_broker_up or not self._task
+        is_stuck = self._clock.monotonic() - self._alive_at >= STUCK_SECONDS
+        return not is_stuck or not self._monitor.is_broker_up or not self._task
 
     def is_ready(self) -> bool:
-        return self._progress.caught_up and self._shards.has_heard and self._monitor.is_broker_up and not self._stop_by
+        is_running = self.state is WorkerState.RUNNING and self._stop_by is None
+        return is_running and self._shards.has_heard and self._monitor.is_broker_up
 
     def stop(self) -> None:
-        """From any thread or a signal handler. `run` then finishes what it has read, commits, and returns."""
-        self._stop_by = self._stop_by or time.monotonic() + DRAIN_SECONDS
+        """Asks `run` to finish what it has read, commit and return. For any thread or a signal handler."""
+        self._stop_by = self._stop_by or self._clock.monotonic() + DRAIN_SECONDS
 
     def _is_out_of_time(self) -> bool:
-        return self._stop_by is not None and time.monotonic() > self._stop_by
+        return self._stop_by is not None and self._clock.monotonic() > self._stop_by
 
     def run(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        """Serves until `stop` is called. A worker runs only once. Raises F3Error."""
+        self._lifecycle.move_to(WorkerState.RESTORING)
         try:
+            for thread in self._threads:
+                thread.start()
             while self._stop_by is None:
                 self._run_once()
+            self._lifecycle.move_to(WorkerState.DRAINING)
             self._drain()
+        except BaseException:
+            self._lifecycle.move_to(WorkerState.FAILED)
+            raise
+        else:
+            self._lifecycle.move_to(WorkerState.STOPPED)
         finally:
             self._close()
 
     def _run_once(self) -> None:
-        self._alive_at = time.monotonic()
+        self._alive_at = self._clock.monotonic()
         for thread in self._threads:
             thread.check()
         try:
@@ -122,20 +139,27 @@ class Worker:
                 self._work(task)
                 self._maintain(task)
         except clients.Unreachable as error:
-            if time.monotonic() - self._complained_at > COMPLAINT_SECONDS:
-                self._complained_at = time.monotonic()
+            if self._clock.monotonic() - self._complained_at > COMPLAINT_SECONDS:
+                self._complained_at = self._clock.monotonic()
                 log.warning("waiting: %s", error)
             time.sleep(0.2)
         except MissingOffset as error:
             self._restore_after(error)
 
+    def _publish(self, progress: Progress) -> None:
+        """Shows the other threads how far the task has come, and moves between restoring and running to match."""
+        state = WorkerState.RUNNING if progress.caught_up else WorkerState.RESTORING
+        if self.state not in (state, WorkerState.DRAINING):
+            self._lifecycle.move_to(state)
+        self._progress = progress
+
     def _reconcile(self) -> Task | None:
         """Between transactions, brings the assignment in line with the group, and the state in line with that."""
         shards = self._shards
-        if self._output.opened_at is not None:
+        if self._transactions.opened_at is not None:
             return self._task
         shards.poll()
-        self._output.connect()
+        self._transactions.connect()
         if not shards.has_joined and self._task is None:
             shards.read_positions(range(shards.count))
         # Other workers keep its shards until it can serve them, unless it needs them to know what to restore.
@@ -174,7 +198,7 @@ class Worker:
         return task.rewind(redo_from)
 
     def _drop_task(self) -> None:
-        self._progress = Progress(owned=self._assignment.owned)
+        self._publish(Progress(owned=self._assignment.owned))
         self._rollout.warming.drop()
         if self._task:
             log.info("rebuilding the state")
@@ -182,7 +206,7 @@ class Worker:
         self._task = None
 
     def _restore_after(self, error: MissingOffset) -> None:
-        """The journal may have been trimmed under a worker that was far behind, which a newer base mends."""
+        """Drops the task, to restore it from a newer base: the journal was trimmed past this worker."""
         first_offset = self._task.first_offset if self._task else 0
         if self._restored_from == first_offset:
             raise F3Error(
@@ -197,9 +221,9 @@ class Worker:
         return min((self._shards.emit_from or self._shards.committed).values())
 
     def _work(self, task: Task) -> None:
-        is_open = self._output.opened_at is not None
+        is_open = self._transactions.opened_at is not None
         micro_batch = task.upcoming(0 if is_open else IDLE_SECONDS, self._needed_from())
-        self._progress = task.progress()
+        self._publish(task.progress())
         if micro_batch is not None and task.must_switch(micro_batch, self._needed_from()):
             # The state cannot go back across a switch, so nothing before one is left uncommitted.
             if self._has_uncommitted(task):
@@ -209,13 +233,13 @@ class Worker:
             return
         if self._announce(task, micro_batch) and micro_batch is not None:
             self._serve(task)
-            self._progress = task.progress()
+            self._publish(task.progress())
         if self._is_time_to_commit(task, was_busy=micro_batch is not None):
             self._commit()
         task.settle(min(self._shards.committed.values()))
 
     def _is_time_to_commit(self, task: Task, was_busy: bool) -> bool:
-        now, opened_at = time.monotonic(), self._output.opened_at
+        now, opened_at = self._clock.monotonic(), self._transactions.opened_at
         if opened_at is None:
             return now - self._committed_at > QUIET_COMMIT_SECONDS
         if was_busy and self._ingester.uncomputed > BACKLOG_EVENTS:
@@ -252,9 +276,9 @@ class Worker:
         passes, partitions = task.state.state_spec.plan.passes, self._vector_topics.partitions
         triggers = {output.layout.model: one.topic for one in passes for output in one.outputs}
         for vectors in batches:
-            self._output.send_vectors(vectors, triggers[vectors.layout.model], partitions)
+            self._collector.send_vectors(vectors, triggers[vectors.layout.model], partitions)
         if micro_batch.end > self._assignment.emit_from.min():
-            self._output.send_side_outputs(micro_batch, self._assignment)
+            self._collector.send_side_outputs(micro_batch, self._assignment)
 
     def _check_deployment(self, task: Task) -> None:
         activation = task.sequencer.served.activation
@@ -279,20 +303,22 @@ class Worker:
 
     def _commit(self) -> None:
         shards, task = self._shards, self._task
-        self._committed_at = time.monotonic()
+        self._committed_at = self._clock.monotonic()
         if task is None or not self._has_uncommitted(task):
             return
         seqs = {shard: max(seq, task.seq) for shard, seq in shards.emit_from.items()}
         positions = Positions(deployment=task.served.activation.deployment, seqs=seqs)
-        if (membership := shards.membership()) and self._output.commit(positions, membership):
+        if (membership := shards.membership()) and self._transactions.commit(positions, membership):
             shards.emit_from = {shard: seqs[shard] for shard in shards.emit_from}
             shards.note_committed(seqs)
+            self._collector.note_committed()
         else:
             shards.emit_from = {}
-            self._output.abort()
+            self._collector.clear()
+            self._transactions.abort()
 
     def _maintain(self, task: Task) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if now - self._snapshot_at > self._settings.snapshot_every_seconds and task.start_snapshot():
             self._snapshot_at = now
         # Nothing expires during a snapshot, so in a backlog it must keep pace with the long turns.
@@ -322,7 +348,7 @@ class Worker:
             self._task.snapshots.proceed(float("inf"))
 
     def _close(self) -> None:
-        self._output.close()
+        self._transactions.close()
         for thread in self._threads:
             thread.stop()
         self._shards.close()

@@ -15,6 +15,7 @@ from prometheus_client import REGISTRY
 
 import f3
 from f3.artifacts.dsl.loading import compile_all
+from f3.processor.clock import SYSTEM_CLOCK
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower, read_all
 from f3.processor.kafka.topics import Topics, create_topic
@@ -55,9 +56,9 @@ class Collector:
 class ThreadWorker:
     """A real worker inside this process, which saves the seconds that a new process takes to start."""
 
-    def __init__(self, settings, folder):
+    def __init__(self, settings, folder, clock=SYSTEM_CLOCK):
         self.folder = StateFolder(folder, settings.namespace)
-        self.worker = Worker(settings, self.folder)
+        self.worker = Worker(settings, self.folder, clock)
         self._thread = ThreadPoolExecutor(1)
         self.outcome = self._thread.submit(self.worker.run)
         self.progress = self.worker.progress
@@ -118,10 +119,10 @@ class Deployment(ExitStack):
         for reply in self.admin.delete_records([TopicPartition(topic, 0, offset)]).values():
             reply.result()
 
-    def start(self, state=None, **settings):
+    def start(self, state=None, clock=SYSTEM_CLOCK, **settings):
         """With a state folder of its own, unless one is named."""
         folder = self.folder / (state or f"state-{next(self._numbers)}")
-        worker = ThreadWorker(self.settings.model_copy(update=settings), folder)
+        worker = ThreadWorker(self.settings.model_copy(update=settings), folder, clock)
         self.workers.append(worker)
         self.callback(worker.stop)
         return worker

@@ -4,13 +4,14 @@ import time
 from collections.abc import Mapping
 from contextlib import closing
 
-from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka import KafkaError, Message, TopicPartition
+from confluent_kafka.admin import OffsetSpec
 
 from f3.artifacts.errors import F3Error
 from f3.processor.kafka import clients
-from f3.processor.kafka.reading import LASTING_ERRORS, take
-from f3.processor.kafka.topics import ADMIN_TIMEOUT_SECONDS, partition_count
+from f3.processor.kafka.offsets import find_offsets
+from f3.processor.kafka.reading import take
+from f3.processor.kafka.topics import partition_count
 from f3.processor.settings import Settings
 
 MAX_SAMPLE_BYTES = 128 << 20
@@ -41,23 +42,10 @@ class TopicTails:
     def _spans(self, topic: str) -> dict[int, range]:
         admin = clients.admin(self._settings)
         partitions = range(partition_count(admin, self._settings, topic))
-        firsts = self._offsets(admin, topic, partitions, OffsetSpec.earliest())
-        ends = self._offsets(admin, topic, partitions, OffsetSpec.latest())
+        firsts = find_offsets(admin, self._settings, topic, partitions, OffsetSpec.earliest())
+        ends = find_offsets(admin, self._settings, topic, partitions, OffsetSpec.latest())
         shares = _shares({partition: ends[partition] - firsts[partition] for partition in partitions}, self._count)
         return {partition: range(ends[partition] - share, ends[partition]) for partition, share in shares.items()}
-
-    def _offsets(self, admin: AdminClient, topic: str, partitions: range, which: OffsetSpec) -> dict[int, int]:
-        request = {TopicPartition(topic, partition): which for partition in partitions}
-        deadline = time.monotonic() + ADMIN_TIMEOUT_SECONDS
-        while request:
-            try:
-                replies = admin.list_offsets(request, request_timeout=5)
-                return {place.partition: reply.result().offset for place, reply in replies.items()}
-            except KafkaException as error:  # Mostly a leader that is new, or has just gone.
-                if error.args[0].code() in LASTING_ERRORS or time.monotonic() > deadline:
-                    raise clients.failure(self._settings, f"find the end of {topic!r}", error) from None
-                time.sleep(0.02)
-        return {}
 
     def _messages(self, topic: str, spans: dict[int, range]) -> list[Message]:
         messages: list[Message] = []
@@ -73,7 +61,7 @@ class TopicTails:
                     if error is None and offset in spans[partition]:
                         messages.append(message)
                         size += len(message)
-                    if error is not None and error.code() in LASTING_ERRORS:
+                    if error is not None and clients.is_lasting(error):
                         raise clients.failure(self._settings, f"read topic {topic!r}", error)
                     if error.code() == KafkaError._PARTITION_EOF if error else offset >= spans[partition][-1]:
                         unfinished.discard(partition)
@@ -81,7 +69,7 @@ class TopicTails:
 
 
 def _shares(sizes: Mapping[int, int], count: int) -> dict[int, int]:
-    """As even as can be, with what small partitions cannot give made up by the large."""
+    """Splits `count` evenly over the partitions. Large ones make up for what small ones lack."""
     shares = {}
     for done, partition in enumerate(sorted(sizes, key=sizes.__getitem__)):
         if share := min(sizes[partition], -(-count // (len(sizes) - done))):

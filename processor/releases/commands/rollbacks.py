@@ -10,9 +10,10 @@ from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import F3Error, InvalidArtifact, choose_from
 from f3.artifacts.gc_pause import gc_paused
 from f3.artifacts.graph.schema import SourceSpec
-from f3.processor.kafka.reading import MissingTopic
+from f3.processor.clock import now_ms
+from f3.processor.kafka.topics import MissingTopic
 from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
-from f3.processor.releases.records import KeyValue, Verdict, author, now_ms, some_of
+from f3.processor.releases.records import KeyValue, Verdict, author, some_of
 from f3.processor.releases.review.live_catalogue import LiveCatalogue
 from f3.processor.releases.review.pins import choose_pins
 from f3.processor.releases.review.registering import Registrar

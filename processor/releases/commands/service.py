@@ -8,13 +8,14 @@ from threading import Event
 from typing import get_args
 
 from f3.processor import metrics
+from f3.processor.clock import now_ms
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
 from f3.processor.releases.checks.trials import warm_up
 from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.election import Election
 from f3.processor.releases.queue.queue import Queue
-from f3.processor.releases.records import Outcome, Verdict, now_ms
+from f3.processor.releases.records import Outcome, Verdict
 from f3.processor.releases.releaser import Releaser, log
 from f3.processor.settings import Settings
 

@@ -11,15 +11,15 @@ from f3.artifacts.catalogue.catalogue import key_of
 from f3.artifacts.durations import HOUR_US
 from f3.artifacts.errors import F3Error, InvalidArtifact
 from f3.artifacts.gc_pause import gc_paused
+from f3.processor.clock import now_ms
 from f3.processor.kafka import clients
-from f3.processor.kafka.reading import MissingTopic
-from f3.processor.kafka.topics import Topics
+from f3.processor.kafka.topics import MissingTopic, Topics
 from f3.processor.releases.checks.coverage import Coverage, Covered, spell_roughly
 from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.commands.workers import is_running, read_workers
 from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.election import service_is_active
-from f3.processor.releases.records import Figures, now_ms
+from f3.processor.releases.records import Figures
 from f3.processor.reports import WorkerReport
 from f3.processor.settings import Settings
 

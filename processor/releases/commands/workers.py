@@ -7,9 +7,10 @@ from contextlib import suppress
 from confluent_kafka import Message
 
 from f3.artifacts.errors import F3Error, InvalidArtifact
-from f3.processor.kafka.reading import Follower, MissingTopic, read_all
-from f3.processor.kafka.topics import Topics
-from f3.processor.releases.records import now_ms, parse, some_of
+from f3.processor.clock import now_ms
+from f3.processor.kafka.reading import Follower, read_all
+from f3.processor.kafka.topics import MissingTopic, Topics
+from f3.processor.releases.records import parse, some_of
 from f3.processor.reports import SILENT_AFTER_SECONDS, WorkerReport
 from f3.processor.settings import Settings
 

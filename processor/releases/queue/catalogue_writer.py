@@ -1,7 +1,7 @@
 """The one writer of the artifact topic, kept to one by Kafka's fencing.
 
-All writers share a transactional id, so `hold` fences whoever held the catalogue writer before, and ends their open
-transaction. What is then read is all there is: a commit succeeds only if nobody has held the catalogue writer since.
+All writers share a transactional id, so `hold` fences the previous writer and ends its open transaction. What is then
+read is all there is, and a commit succeeds only if no other writer has called `hold` since.
 """
 
 import logging
@@ -14,7 +14,8 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from f3.processor.catalogue.follower import MODEL_FOLLOWS, CatalogueFollower
 from f3.processor.kafka import clients
-from f3.processor.kafka.topics import ADMIN_TIMEOUT_SECONDS, Topics
+from f3.processor.kafka.retrying import ADMIN_TIMEOUT_SECONDS
+from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import await_replies
 from f3.processor.releases.queue.queue import Queue
 from f3.processor.releases.records import PRODUCER_DEFAULTS, KeyValue
@@ -55,7 +56,7 @@ class CatalogueWriter:
 
     @property
     def is_held(self) -> bool:
-        """As far as this process knows."""
+        """Whether this is the current writer, as far as it knows: it learns of a fence only when it commits."""
         return self._producer is not None
 
     def poll(self, timeout: float = 0.0) -> bool:
@@ -72,7 +73,7 @@ class CatalogueWriter:
             raise
 
     def hold(self) -> None:
-        """Takes the catalogue writer, unless this process has it, and reads everything that earlier holders wrote."""
+        """Becomes the current writer, unless it is already, and reads everything that earlier writers wrote."""
         while not self._producer:
             if self._failures:
                 # At random, so that two writers do not go on fencing each other in step.
@@ -92,10 +93,10 @@ class CatalogueWriter:
     ) -> bool:
         """Writes to both topics, all or nothing, and reads that back.
 
-        After False the catalogue writer is no longer held, and only reading the topics again tells what was written.
+        After False this is no longer the current writer, and only reading the topics again tells what was written.
         """
         producer, self._producer = self._producer, None
-        assert producer is not None, "hold the desk before deciding what to write"
+        assert producer is not None, "call hold before deciding what to write"
         try:
             producer.begin_transaction()
             for raw_key, artifact in artifacts:
@@ -135,7 +136,7 @@ class CatalogueWriter:
         # The client has many ways to report a fence, depending on the call that first meets it.
         passing = error.code() in FENCED or error.fatal() or error.txn_requires_abort()
         passing = passing or error.code() in (KafkaError._FATAL, KafkaError._STATE)
-        if not passing or "AUTHORIZATION" in error.name() or self._failures >= MAX_FAILURES_IN_A_ROW:
+        if not passing or clients.is_denied(error) or self._failures >= MAX_FAILURES_IN_A_ROW:
             self._failures = 0
             failure = clients.failure(self._settings, "commit a release", error)
             raise (clients.Unreachable(str(failure)) if error.retriable() else failure) from None

@@ -16,7 +16,7 @@ ELECTION_DEFAULTS = {"session.timeout.ms": 6_000, "max.poll.interval.ms": 120_00
 
 
 def service_is_active(admin: AdminClient, settings: Settings) -> bool:
-    """Raises F3Error if the cluster cannot be reached."""
+    """Whether some release service is in the group. Raises F3Error if the cluster cannot be reached."""
     if settings.embedded:  # It cannot describe groups.
         return False
     [reply] = admin.describe_consumer_groups([Topics(settings).group(GROUP)], request_timeout=2).values()
@@ -35,15 +35,15 @@ class Election:
         topics = Topics(settings)
         self._settings = settings
         self._consumer = clients.consumer(settings, {"group.id": topics.group(GROUP)}, defaults=ELECTION_DEFAULTS)
-        self._prize = TopicPartition(topics.releases, 0)
+        self._partition = TopicPartition(topics.releases, 0)
         partition_count(self._consumer, settings, topics.releases)
         self._consumer.subscribe([topics.releases], on_assign=self._on_assign)
 
     def is_won(self) -> bool:
         message = self._consumer.poll(0)
-        if message is not None and (error := message.error()) and "AUTHORIZATION" in error.name():
+        if message is not None and (error := message.error()) and clients.is_denied(error):
             raise clients.failure(self._settings, "join the release services' group", error)
-        return self._prize in self._consumer.assignment()
+        return self._partition in self._consumer.assignment()
 
     def close(self) -> None:
         self._consumer.close()

@@ -1,7 +1,7 @@
 """Which output shards this worker owns, and how far each has been committed.
 
 The shards are the partitions of a topic that the workers' group subscribes to. A shard's position is the first
-order that has not been emitted. It is the metadata of the group's offset, which is what fences a former owner.
+sequence number that has not been emitted. It is the metadata of the group's offset, which fences a former owner.
 Kafka forgets an idle group's offsets after a week, so each position is also written to the topic.
 """
 
@@ -56,7 +56,7 @@ class Shards:
     def poll(self) -> None:
         """Applies changes of ownership. Nothing need be committed first: the group refuses a stale commit."""
         while self.has_joined and (message := self._consumer.poll(0)) is not None:
-            if (error := message.error()) and (error.fatal() or error.name().endswith("AUTHORIZATION_FAILED")):
+            if (error := message.error()) and (error.fatal() or clients.is_denied(error)):
                 raise clients.failure(self._settings, f"stay in the group {self.group!r}", error)
 
     def membership(self) -> bytes | None:
@@ -89,12 +89,12 @@ class Shards:
         self.emit_from = {shard: seq for shard, seq in self.emit_from.items() if shard in self.assigned}
 
     def read_positions(self, shards: Collection[int]) -> None:
-        """Waits for a former owner's open transaction. Raises Unreachable if that takes long."""
+        """Reads the shards' positions, after any open transaction of a former owner. Raises Unreachable."""
         wanted = [TopicPartition(self.topic, shard) for shard in shards]
         try:
             found = self._consumer.committed(wanted, timeout=COMMITTED_TIMEOUT_SECONDS)
         except KafkaException as error:
-            if error.args[0].name().endswith("AUTHORIZATION_FAILED"):
+            if clients.is_denied(error.args[0]):
                 raise clients.failure(self._settings, f"read the group {self.group!r}", error) from None
             raise self._unknown(error.args[0]) from None
         if failed := [partition.error for partition in found if isinstance(partition.error, KafkaError)]:
@@ -111,6 +111,7 @@ class Shards:
         )
 
     def hear(self, stored: Iterable[bytes]) -> None:
+        """Parses positions as Kafka stores them, and notes them as committed. Raises F3Error."""
         for raw in filter(None, stored):
             try:
                 positions = checked(Positions, parse_versioned(raw))

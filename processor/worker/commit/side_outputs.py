@@ -44,7 +44,7 @@ def dead_letters(micro_batch: MicroBatch, assignment: Assignment) -> Iterator[Si
 
 
 def unsendable(topic: str, event: pa.Table, reason: str) -> SideOutput:
-    """Its bytes are in the source, at the offset in the headers."""
+    """The dead letter for an event whose vector is too large. It has no value: its headers say where that is."""
     (row,) = event.select([PARTITION, OFFSET]).to_pylist()
     return _dead_letter(topic, row, None, None, f"too large: {reason}")
 

@@ -4,17 +4,16 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
-from confluent_kafka import IsolationLevel, KafkaException, TopicPartition
+from confluent_kafka import KafkaException, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
 from f3.artifacts.errors import F3Error
 from f3.processor import metrics
 from f3.processor.kafka import clients
+from f3.processor.kafka.offsets import list_offsets
 from f3.processor.kafka.topics import Topics, partition_count
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
@@ -89,12 +88,8 @@ class ClusterMonitor(Background):
         self._vector_topics.note_partitions({topic: count for topic, count in vector_counts.items() if count})
         own = [(topic, p) for topic, count in self.partitions.items() for p in range(count) if progress.owns(topic, p)]
         asked_at = time.monotonic()
-        request = {TopicPartition(*source): OffsetSpec.latest() for source in [*own, (self._topics.journal, 0)]}
-        replies = self.admin.list_offsets(
-            request, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=REQUEST_SECONDS
-        )
-        answers = {(partition.topic, partition.partition): _result(reply) for partition, reply in replies.items()}
-        offsets = {source: answer.offset for source, answer in answers.items() if answer and answer.offset >= 0}
+        wanted = [*own, (self._topics.journal, 0)]
+        offsets = list_offsets(self.admin, wanted, OffsetSpec.latest(), REQUEST_SECONDS, committed=True).found
         progress = self._progress()
         if (journal_end := offsets.pop((self._topics.journal, 0), None)) is not None:
             metrics.JOURNAL_LAG.set(max(journal_end - progress.offset, 0))
@@ -124,7 +119,7 @@ class ClusterMonitor(Background):
         return count
 
     def _measure_lag(self, progress: Progress) -> None:
-        """Against what has been computed, so that it grows wherever the worker is stuck."""
+        """Sets the lag metrics. They count from what has been computed, so they grow wherever the worker is stuck."""
 
         def lag(ends: Ends, topic: str) -> int:
             own = ((p, end) for (t, p), end in ends.offsets.items() if t == topic and progress.owns(t, p))
@@ -147,10 +142,3 @@ class ClusterMonitor(Background):
             metrics.LAG_SECONDS.labels(topic).set(now - unread[0].asked_at if unread else 0)
         self._topic_ids = progress.topic_ids
         self.lag_events = sum(lag(self.ends, topic) for topic in self.partitions)
-
-
-def _result(reply: "Future[Any]") -> Any:
-    try:
-        return reply.result()
-    except KafkaException:
-        return None

@@ -7,8 +7,8 @@ from confluent_kafka import Producer, TopicPartition
 from f3 import F3Error
 from f3.processor.kafka import clients
 from f3.processor.kafka.clients import MAX_MESSAGE_BYTES, MAX_VECTOR_BYTES
-from f3.processor.kafka.reading import Follower, MissingOffset, MissingTopic, read_all
-from f3.processor.kafka.topics import Topics, create_topic
+from f3.processor.kafka.reading import Follower, MissingOffset, read_all
+from f3.processor.kafka.topics import MissingTopic, Topics, create_topic
 from f3.processor.kafka.writing import write
 from f3.processor.settings import Settings
 from tests.support.waiting import wait_until

@@ -8,13 +8,13 @@ import orjson
 import f3
 from f3.artifacts.dsl.loading import compile_all
 from f3.processor.catalogue.follower import read_catalogue
+from f3.processor.clock import now_ms
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write
 from f3.processor.releases.commands.publishing import publish
 from f3.processor.releases.commands.status import read_status
-from f3.processor.releases.records import now_ms
 from f3.processor.reports import WorkerReport
 from tests.support.waiting import PATIENCE_SECONDS
 

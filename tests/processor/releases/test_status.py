@@ -2,10 +2,10 @@ import json
 
 import f3
 from f3.artifacts.durations import HOUR_US
+from f3.processor.clock import now_ms
 from f3.processor.kafka import clients
 from f3.processor.releases.commands.rollbacks import retire, rollback
 from f3.processor.releases.commands.status import read_status
-from f3.processor.releases.records import now_ms
 from tests.processor.releases.deployment import report
 
 FAR_AHEAD = 10**6

@@ -4,10 +4,11 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import NewTopic
 
+from f3.processor.clock import SYSTEM_CLOCK
 from f3.processor.kafka import clients
-from f3.processor.worker.commit import output
-from f3.processor.worker.commit.output import Output
+from f3.processor.worker.commit import transaction_manager
 from f3.processor.worker.commit.shards import Shards
+from f3.processor.worker.commit.transaction_manager import TransactionManager
 from tests.processor.worker.shop import Shop
 from tests.support.brokers import Broker, fresh_settings
 from tests.support.processes import free_port
@@ -69,13 +70,13 @@ def open_another(deployment):
 
 
 def refuse_next_commit(monkeypatch):
-    send_offsets = Output._send_offsets
+    send_offsets = TransactionManager._send_offsets
 
     def refuse(*_):
-        monkeypatch.setattr(Output, "_send_offsets", send_offsets)
+        monkeypatch.setattr(TransactionManager, "_send_offsets", send_offsets)
         raise KafkaException(KafkaError(KafkaError.ILLEGAL_GENERATION))
 
-    monkeypatch.setattr(Output, "_send_offsets", refuse)
+    monkeypatch.setattr(TransactionManager, "_send_offsets", refuse)
 
 
 def leave_open(deployment, shop, node, monkeypatch, at=(Shards, "membership")):
@@ -87,7 +88,7 @@ def leave_open(deployment, shop, node, monkeypatch, at=(Shards, "membership")):
     deployment.callback(freezer.thaw.set)
     shop.send(50)
     deployment.until(freezer.is_frozen.is_set)
-    assert not worker.worker._output._producer.flush(PATIENCE_SECONDS)
+    assert not worker.worker._transactions._producer.flush(PATIENCE_SECONDS)
     node.stop()
     return worker, freezer.thaw
 
@@ -98,7 +99,7 @@ def test_vectors_that_were_aborted_while_their_partition_was_away_are_not_commit
 ):
     worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
     if ending == "a fence":  # As at a timeout, Kafka aborts the transaction and its producer is of no more use.
-        Output(deployment.settings, worker.folder, lambda: False)._start_producer()
+        TransactionManager(deployment.settings, worker.folder, SYSTEM_CLOCK, lambda: False)._start_producer()
     else:
         refuse_next_commit(monkeypatch)
     thaw.set()
@@ -116,12 +117,12 @@ def test_a_worker_that_is_stopped_while_its_commit_waits_for_a_leader_leaves_not
 ):
     monkeypatch.setattr("f3.processor.worker.worker.DRAIN_SECONDS", 0.1)
     worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
-    worker.worker._output._producer.produce(deployment.topics.vectors("m"), b"too late to be sent", partition=0)
+    worker.worker._transactions._producer.produce(deployment.topics.vectors("m"), b"too late to be sent", partition=0)
     worker.worker.stop()
     thaw.set()
     deployment.stop(worker)
     successor = start(deployment)
-    deployment.until(lambda: successor.worker._output._producer is not None)
+    deployment.until(lambda: successor.worker._transactions._producer is not None)
     vectors_node.start()
     shop.check()
 
@@ -131,9 +132,9 @@ def test_vectors_that_a_crash_left_open_while_their_partition_was_away_are_not_c
 ):
     """Nothing says how that transaction ended, so it is left to hang."""
     worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
-    monkeypatch.setattr(Output, "commit", lambda *_: False)
-    monkeypatch.setattr(Output, "abort", lambda _: None)
-    monkeypatch.setattr(Output, "close", lambda _: None)
+    monkeypatch.setattr(TransactionManager, "commit", lambda *_: False)
+    monkeypatch.setattr(TransactionManager, "abort", lambda _: None)
+    monkeypatch.setattr(TransactionManager, "close", lambda _: None)
     worker.worker.stop()
     monkeypatch.setattr(worker.worker, "_drain", lambda: None)
     thaw.set()
@@ -149,7 +150,7 @@ def test_vectors_that_a_crash_left_open_while_their_partition_was_away_are_not_c
 def test_vectors_that_were_committed_while_their_partition_was_away_outlast_the_next_abort_and_a_restart(
     deployment, shop, vectors_node, monkeypatch, caplog
 ):
-    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch, (Output, "_end_with_commit"))
+    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch, (TransactionManager, "_end_with_commit"))
     refuse_next_commit(monkeypatch)
     thaw.set()
     shop.send(50)
@@ -165,13 +166,13 @@ def test_vectors_that_were_committed_while_their_partition_was_away_outlast_the_
 def test_an_abort_behind_a_transaction_that_hangs_holds_up_a_worker_only_for_a_while(
     deployment, shop, monkeypatch, caplog
 ):
-    monkeypatch.setattr(output, "HANGING_SECONDS", 0.5)
+    monkeypatch.setattr(transaction_manager, "HANGING_SECONDS", 0.5)
     worker = start(deployment)
     shop.send(50)
     shop.check(samples=2)
     hanging, first_id, membership = open_another(deployment), worker.folder.identity.producer_id, Shards.membership
     monkeypatch.setattr(
-        Shards, "membership", lambda shards: worker.worker._output._producer.flush() or membership(shards)
+        Shards, "membership", lambda shards: worker.worker._transactions._producer.flush() or membership(shards)
     )
     refuse_next_commit(monkeypatch)
     shop.send(200)

@@ -1,3 +1,4 @@
+import errno
 import gc
 import logging
 import shutil
@@ -6,6 +7,7 @@ import threading
 import time
 import weakref
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 from confluent_kafka import TopicPartition
@@ -13,14 +15,14 @@ from confluent_kafka import TopicPartition
 import f3
 from f3.artifacts.errors import F3Error
 from f3.processor.kafka import clients, topic_ids
-from f3.processor.kafka.reading import take
+from f3.processor.kafka.reading import Follower, take
 from f3.processor.task import rewind_buffer
 from f3.processor.task.plan_cache import PlanCache
 from f3.processor.task.restoring import restore
-from f3.processor.task.snapshots import list_snapshots
+from f3.processor.task.snapshots import Snapshot, list_snapshots
 from f3.processor.task.task import Task
-from f3.processor.worker.commit.output import Output
 from f3.processor.worker.commit.shards import Shards
+from f3.processor.worker.commit.transaction_manager import TransactionManager
 from f3.processor.worker.ingest import fetcher, source_ids
 from f3.processor.worker.ingest.batcher import Batcher
 from f3.processor.worker.ingest.ingester import Ingester
@@ -74,7 +76,9 @@ def zombie_and_rival(deployment, shop, monkeypatch, at):
     return zombie, freezer.thaw
 
 
-@pytest.mark.parametrize("at", [(Shards, "membership"), (Output, "commit")], ids=["thrown out", "stale generation"])
+@pytest.mark.parametrize(
+    "at", [(Shards, "membership"), (TransactionManager, "commit")], ids=["thrown out", "stale generation"]
+)
 def test_a_zombies_open_transaction_is_fenced(deployment, shop, monkeypatch, caplog, at):
     """Its transaction outlives its membership here, so that only the group can stop it."""
     shop = shop().publish()
@@ -123,15 +127,15 @@ def test_a_producer_that_hangs_on_its_offsets_is_replaced_and_nothing_repeats(de
     assert hung
 
 
-@pytest.mark.parametrize("kept", [1_000_000, 0], ids=["from recent steps", "from the journal"])
+@pytest.mark.parametrize("kept", [1_000_000, 0], ids=["from recent micro-batches", "from the journal"])
 @pytest.mark.parametrize("went_through", [False, True])
 def test_a_commit_that_fails_or_only_seems_to_repeats_and_loses_nothing(
     deployment, shop, monkeypatch, kept, went_through
 ):
     monkeypatch.setattr(rewind_buffer, "MAX_EVENTS_KEPT", kept)
-    commit, verdicts = Output.commit, iter([True, False, True, False, False])
+    commit, verdicts = TransactionManager.commit, iter([True, False, True, False, False])
     monkeypatch.setattr(
-        Output,
+        TransactionManager,
         "commit",
         lambda *arguments: commit(*arguments) if next(verdicts, True) else went_through and not commit(*arguments),
     )
@@ -219,7 +223,7 @@ def test_a_restart_goes_on_from_its_snapshot_and_what_it_restored_expires(deploy
     deployment.until(lambda: metric("f3_state_events", topic=shop.topic, key="by(user)") == 7)
 
 
-@pytest.mark.parametrize("damage", ["a flipped bit", "cut short", "another deployment's"])
+@pytest.mark.parametrize("damage", ["a flipped bit", "cut short", "a newer format", "another deployment's"])
 def test_a_corrupt_or_stale_snapshot_is_discarded(deployment, shop, caplog, tmp_path, damage):
     shop = shop().publish()
     path = served_and_stopped(deployment, shop)
@@ -227,6 +231,8 @@ def test_a_corrupt_or_stale_snapshot_is_discarded(deployment, shop, caplog, tmp_
     if damage == "another deployment's":
         with Deployment(fresh_settings(deployment.settings.bootstrap_servers), tmp_path) as other:
             shutil.copy(served_and_stopped(other, Shop(other).publish()), path)
+    elif damage == "a newer format":
+        path.write_bytes(content[:3] + b"\xff" + content[4:])
     else:
         content[-100] ^= 1
         path.write_bytes(content if damage == "a flipped bit" else content[:-500])
@@ -235,6 +241,27 @@ def test_a_corrupt_or_stale_snapshot_is_discarded(deployment, shop, caplog, tmp_
     shop.check()
     assert "discarded the snapshot" in caplog.text
     assert "restored from" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("at", "error"),
+    [
+        ((Follower, "start_offset"), F3Error("the broker refused")),
+        ((Snapshot, "open"), OSError(errno.EMFILE, "Too many open files")),
+        ((Snapshot, "read_state"), MemoryError()),
+    ],
+    ids=["Kafka", "disk", "memory"],
+)
+def test_a_good_snapshot_outlasts_a_restore_that_fails(deployment, shop, monkeypatch, at, error):
+    path = served_and_stopped(deployment, shop().publish(), 10)
+
+    def restored_seq():
+        return restore(deployment.settings, path.parent, PlanCache(), ALL_SHARDS, 10).sequencer.seq
+
+    with monkeypatch.context() as patch:
+        patch.setattr(*at, Mock(side_effect=error))
+        assert restored_seq() == 0
+    assert restored_seq() == 10
 
 
 def test_a_snapshot_that_is_ahead_of_some_shard_is_passed_over(deployment, shop, tmp_path):
@@ -471,7 +498,7 @@ def test_an_outage_is_reported_and_ridden_out(java, tmp_path, caplog, monkeypatc
         deployment.callback(freezer.thaw.set)
         shop.send(5000)
         deployment.until(freezer.is_frozen.is_set)
-        worker.worker._output._producer.flush(PATIENCE_SECONDS)
+        worker.worker._transactions._producer.flush(PATIENCE_SECONDS)
         broker.kill()
         freezer.thaw.set()
         deployment.until(lambda: f"cannot reach Kafka at {broker.address}" in caplog.text)

@@ -1,0 +1,104 @@
+"""Encodes vectors, late events and dead letters, and sends them in the open transaction."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import repeat
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from f3.artifacts.catalogue.layout import Layout
+from f3.artifacts.durations import SECOND_US
+from f3.artifacts.graph.schema import TIME
+from f3.planner.batches import Assignment, Vectors
+from f3.planner.simd.arrow_columns import text_buffers
+from f3.processor import metrics
+from f3.processor.clock import Clock
+from f3.processor.codecs.vectors.codec import Encoded, encode_in_slices, text_keys
+from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.kafka.topics import Topics
+from f3.processor.settings import Settings
+from f3.processor.worker.commit.partitioner import partition_keys
+from f3.processor.worker.commit.side_outputs import SideOutput, dead_letters, late_events, unsendable
+from f3.processor.worker.commit.transaction_manager import TransactionManager
+
+SLICE_BYTES = 1 << 20  # Encoded and sent while it is in the cache.
+UNSENT_BYTES = 12 << 20
+SAMPLED_ROWS = 16
+ANY_PARTITION = -1
+
+
+class RecordCollector:
+    """Counts what it sends, for the metrics to show only if the transaction commits. For one thread."""
+
+    def __init__(self, settings: Settings, transactions: TransactionManager, clock: Clock) -> None:
+        self._topics, self._transactions, self._clock = Topics(settings), transactions, clock
+        self._counts: Counter[Any] = Counter()
+        self._sampled_time_us: int | None = None
+
+    def send_vectors(self, vectors: Vectors, topic: str, partitions: Mapping[str, int]) -> None:
+        """`topic` is the source that triggered them, and `partitions` has each vector topic's count."""
+        layout, values, counts = vectors.layout, vectors.values, vectors.counts
+        destination = self._topics.vectors(layout.model)
+        events = vectors.events
+        size = max(SLICE_BYTES * len(events) // (values.nbytes + 256 * len(events)), 1)
+        homes = _partitions(layout, events, partitions[destination])
+        self._counts[metrics.VECTORS, layout.model] += len(events)
+        for start, encoded in encode_in_slices(layout, events, values, counts, size):
+            self._transactions.send(destination, *_in_runs(encoded, homes[start : start + size]))
+            for row, reason in encoded.refused:
+                self._counts[metrics.VECTORS, layout.model] -= 1
+                self._send_side_output(
+                    self._topics.dead_letters, unsendable(topic, events.slice(start + row, 1), reason)
+                )
+        sample = values[:SAMPLED_ROWS]
+        self._counts[metrics.SAMPLED_VALUES, layout.model] += sample.size
+        self._counts[metrics.SAMPLED_NULLS, layout.model] += int(np.isnan(sample).sum())
+        self._sampled_time_us = self._sampled_time_us or vectors.events[TIME][0].as_py()
+
+    def send_side_outputs(self, micro_batch: MicroBatch, assignment: Assignment) -> None:
+        for side_output in late_events(micro_batch, assignment):
+            self._send_side_output(self._topics.late, side_output)
+        for side_output in dead_letters(micro_batch, assignment):
+            self._send_side_output(self._topics.dead_letters, side_output)
+
+    def _send_side_output(self, destination: str, side_output: SideOutput) -> None:
+        self._transactions.send(
+            destination, [side_output.value], [side_output.key], [ANY_PARTITION], side_output.headers
+        )
+        self._counts[side_output.counter] += 1
+
+    def note_committed(self) -> None:
+        """Adds what was sent in the transaction to the metrics."""
+        for (counter, *labels), count in self._counts.items():
+            counter.labels(*labels).inc(count)
+        if self._sampled_time_us is not None:
+            metrics.LATENCY.observe(max(self._clock.wall_us() - self._sampled_time_us, 0) / SECOND_US)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets the counts, as after an abort."""
+        self._counts.clear()
+        self._sampled_time_us = None
+
+
+def _partitions(layout: Layout, events: pa.Table, count: int) -> np.ndarray:
+    """The partitions that Java's producer would choose. A null key leaves the choice to librdkafka."""
+    partitions = np.full(len(events), ANY_PARTITION)
+    if layout.key:
+        keys = text_keys(layout, events)
+        partition_keys(*text_buffers(keys), count, partitions)
+        if keys.null_count:
+            partitions[keys.is_null().to_numpy(zero_copy_only=False)] = ANY_PARTITION
+    return partitions
+
+
+def _in_runs(encoded: Encoded, partitions: np.ndarray) -> tuple[Any, Any, Any]:
+    """Groups the records by partition, keeping their order in each. librdkafka takes them a quarter faster so."""
+    if len(partitions) < 2 or len(encoded.keys) != len(partitions) or encoded.refused:
+        return encoded.payloads, encoded.keys, repeat(ANY_PARTITION)
+    order = np.argsort(partitions.astype(np.int16), kind="stable")
+    pick = itemgetter(*order.tolist())
+    return pick(encoded.payloads), pick(encoded.keys), partitions[order].tolist()
