@@ -20,7 +20,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -ra
 
 test-fast: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not broker" -ra
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not broker and not slow" -ra
 
 lint: install
 	$(BIN)/ruff check .

@@ -79,12 +79,14 @@ def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(checkout, w
     assert {"f3/py.typed", "f3/processor/explain/page.js", "f3/planner/simd/steps.py"} <= expected
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_the_wheel(environment, project):
     with Commands(project) as commands:
         demo = commands.spawn([environment / "bin" / "f3", "demo"])
         assert demo.wait(600) == 0 and "In all:" in demo.log
 
 
+@pytest.mark.slow
 def test_the_readmes_python_runs_from_the_wheel(environment, project):
     code = "\n".join(text for language, _, text in blocks(README) if language == "python")
     assert "assert f3.compute" in code

@@ -159,6 +159,7 @@ def test_blocks_with_sizes_recursive_schemas_and_endless_arrays_decode_as_by_the
     assert scanned(stand_in, SPECS["stream"], [endless, two_blocks, write(leaf | {"left": leaf})])[0] == 1
 
 
+@pytest.mark.slow
 def test_no_bytes_make_a_kernel_reach_outside_its_arrays():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not reach_outside", __file__]
     run = subprocess.run(command, env=os.environ | {"NUMBA_BOUNDSCHECK": "1"}, capture_output=True, text=True)

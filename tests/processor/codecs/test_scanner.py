@@ -209,6 +209,7 @@ def test_a_file_gives_the_same_events_and_messages_with_the_scanner(name, lines_
         assert scanned_blocks > 10 or "user" in change
 
 
+@pytest.mark.slow
 def test_no_bytes_make_a_kernel_reach_outside_its_arrays():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not reach_outside", __file__]
     run = subprocess.run(command, env=os.environ | {"NUMBA_BOUNDSCHECK": "1"}, capture_output=True, text=True)

@@ -24,6 +24,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("scratch")
 
 
+@pytest.mark.slow
 def test_the_demo_serves_adds_a_feature_refuses_another_and_leaves_nothing(offline_cli, tmp_path, scratch):
     with socket.create_server(("127.0.0.1", 0)) as deployment:
         address = f"127.0.0.1:{deployment.getsockname()[1]}"

@@ -11,6 +11,7 @@ from tests.processor.journal.fuzz import sound
 from tests.support.processes import ROOT
 
 
+@pytest.mark.slow
 def test_no_damage_to_a_record_a_snapshot_or_the_base_crashes_a_worker_or_reaches_outside_an_array():
     command = [sys.executable, "-m", "tests.processor.journal.fuzz", "300"]
     env = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
