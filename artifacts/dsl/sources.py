@@ -10,7 +10,7 @@ from f3.artifacts.dsl.windows import Filtered, Keyed
 from f3.artifacts.durations import Duration, parse_duration
 from f3.artifacts.errors import InvalidArtifact, choose_from
 from f3.artifacts.graph.checking import make_node
-from f3.artifacts.graph.schema import EPOCH, MICROSECOND, SourceSpec, Type, checked, list_of
+from f3.artifacts.graph.schema import EPOCH, MICROSECOND, RECORD_TIME, SourceSpec, Type, checked, list_of
 
 MAX_FIELD_NESTING = 16
 TYPES: dict[Any, Type] = {str: "str", int: "int", float: "float", bool: "bool", datetime: "time"}
@@ -150,7 +150,10 @@ class Source(_Declared):
 
 
 class Table(_Declared):
-    """A Kafka topic whose rows replace each other by key. A tombstone deletes a row."""
+    """A Kafka topic whose rows replace each other by key. A tombstone deletes a row.
+
+    With no `time`, a row takes effect at its Kafka record's timestamp.
+    """
 
     @forgiving_init
     def __init__(
@@ -158,8 +161,8 @@ class Table(_Declared):
         topic: str,
         *,
         key: str,
-        time: str,
         fields: Mapping[str, Any],
+        time: str | None = None,
         time_unit: TimeUnit = "ms",
         grace: Duration = "1h",
         encoding: Encoding = "json",
@@ -168,6 +171,7 @@ class Table(_Declared):
             raise TypeError("a Table's key is the name of one field")
         if isinstance(fields, Mapping) and "." not in key:
             fields = {key: str, **fields}
+        time = RECORD_TIME if time is None else time
         super().__init__(fields, grace, "0s", topic=topic, time=time, key=key, time_unit=time_unit, encoding=encoding)
 
     def _value(self) -> Expr:

@@ -1,9 +1,10 @@
 """What a topic's messages hold, as registered once for a deployment."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, WrapValidator, model_validator
 
 from f3.artifacts.durations import HOUR_US, MAX_DURATION_US, spell_duration
 from f3.artifacts.errors import InvalidArtifact, first_complaint
@@ -26,6 +27,8 @@ Instant = Annotated[int, Field(ge=EARLIEST_US, le=LATEST_US)]  # Microseconds si
 TIME = "$time"  # int64 microseconds, never null
 ID = "$id"  # text; only if the source has an id
 DELETED = "$deleted"  # bool; only for a table, true for a tombstone
+# The time of a table that declares none: the Kafka record's timestamp, unless the row has a member of this name.
+RECORD_TIME = "$timestamp"
 
 
 class Record(BaseModel):
@@ -40,11 +43,15 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 
+def _path_or_record_time(time: object, as_path: Callable[[object], str]) -> str:
+    return RECORD_TIME if time == RECORD_TIME else as_path(time)
+
+
 class SourceSpec(Record):
     """A stream of events or, with `key`, a table of rows that replace each other."""
 
     topic: Topic
-    time: FieldPath
+    time: Annotated[FieldPath, WrapValidator(_path_or_record_time)]
     time_unit: Literal["s", "ms", "us", "ns"] = "ms"
     id: FieldPath | None = None
     key: FieldPath | None = None
@@ -60,6 +67,8 @@ class SourceSpec(Record):
             raise ValueError("the time, id and key cannot lie in a list")
         if self.key is not None and self.fields.get(self.key) not in KEY_TYPES:
             raise ValueError(f"declare the key {self.key!r} in fields, as str or int")
+        if self.time == RECORD_TIME and self.key is None:
+            raise ValueError("only a Table can use the record's timestamp; name the field with the event's time")
         if self.wait_us > self.grace_us:
             raise ValueError("wait is longer than grace; events that are worth waiting for are not late")
         if self.time in self.fields:

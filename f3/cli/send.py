@@ -21,21 +21,19 @@ def send(
     key: Annotated[str | None, typer.Option(help="The field to key messages by, which picks their partition.")] = None,
     partitions: Annotated[int, typer.Option(min=1, help="How many a new topic gets.")] = 1,
     rate: Annotated[float | None, typer.Option(min=0.001, help="At most so many events a second.")] = None,
+    keep_order: Annotated[bool, typer.Option("--keep-order", help="Send in file order, not in time order.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Replay files into a topic, one JSON message a row, in file order."""
+    """Replay files into a topic, one JSON message a row: in time order, if a published feature reads the topic."""
     from f3.processor.offline.readers.files import data_files
     from f3.processor.offline.sending import Sender
 
     paths = data_files(files)
     sender = Sender(settings, topic, partitions, rate)
-    warnings = []
     with progress_bars() as stage:
-        advance = stage("Sending", sum(path.stat().st_size for path in paths))
-        for path in paths:
-            for warning in sender.send_file(path, key, advance):
-                warn(warning)
-                warnings.append(warning)
+        warnings = sender.send_files(paths, key, keep_order, stage)
+    for warning in warnings:
+        warn(warning)
     if as_json:
         print_json({"topic": topic, "sent": sender.sent, "warnings": warnings})
     else:

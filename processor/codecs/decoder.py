@@ -11,8 +11,9 @@ import pyarrow as pa
 from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
 from numpy.typing import NDArray
 
-from f3.artifacts.graph.schema import DELETED, SourceSpec
+from f3.artifacts.graph.schema import DELETED, RECORD_TIME, SourceSpec
 from f3.processor.codecs.events.columns import python_values
+from f3.processor.codecs.events.limits import MAX_AHEAD_US
 from f3.processor.codecs.events.parsing import Columns, Parser, Rejects, Unreadable, parse_json, paths_read
 from f3.processor.codecs.events.paths import Objects, objects_in
 from f3.processor.codecs.events.rows import RawEvents, RowReader
@@ -52,7 +53,10 @@ class Decoder:
             )
         if self._scanner is None:
             return self.decode_by_rules(messages, now_us)
-        table, taken = self._scanner.scan(list(map(Message.value, messages)), now_us)
+        times_us = None
+        if self._spec.time == RECORD_TIME:
+            times_us = _record_times_us(messages, min(now_us + MAX_AHEAD_US, LATEST_US))
+        table, taken = self._scanner.scan(list(map(Message.value, messages)), now_us, times_us)
         if table is not None and len(taken) == len(messages):
             return Decoded(table, taken, [], {})
         if len(taken) < MERGE_ROWS + MERGE_SHARE * len(messages):
@@ -74,7 +78,7 @@ class Decoder:
             rejects |= dict.fromkeys(tombstones, "tombstone: a stream has no rows to delete")
         else:
             self._fill_keys(self._spec.key, messages, columns)
-            self._fill_tombstones(tombstones, messages, columns, rejects)
+            self._fill_record_times(tombstones, messages, columns, rejects)
         rows = self._rows.read(RawEvents(len(messages), columns, rejects), now_us)
         ill_typed = {path: len(misfits) for path, misfits in rows.misfits.items()}
         return Decoded(rows.table, rows.kept, sorted(rows.rejects.items()), ill_typed)
@@ -113,17 +117,28 @@ class Decoder:
         found = objects_in([key]).find(path)
         return None if found is None else found[0]
 
-    def _fill_tombstones(
-        self, positions: list[int], messages: Sequence[Message], columns: Columns, rejects: Rejects
+    def _fill_record_times(
+        self, tombstones: list[int], messages: Sequence[Message], columns: Columns, rejects: Rejects
     ) -> None:
-        if not positions:
+        """Gives the record's timestamp to each tombstone and, if the table declares no time, to each row."""
+        if not tombstones and self._spec.time != RECORD_TIME:
             return
         times = columns.setdefault(self._spec.time, [None] * len(messages))
-        deleted = columns.setdefault(DELETED, [None] * len(messages))
-        for position in positions:
-            kind, stamp_ms = messages[position].timestamp()
-            if kind == TIMESTAMP_NOT_AVAILABLE or not 0 <= stamp_ms * 1000 <= LATEST_US:
-                rejects[position] = "no usable time: the tombstone has no timestamp"
+        untimed = (
+            [at for at, time in enumerate(times) if time is None] if self._spec.time == RECORD_TIME else tombstones
+        )
+        for position, time_us in zip(untimed, _record_times_us([messages[at] for at in untimed]).tolist(), strict=True):
+            if time_us < 0:
+                rejects.setdefault(position, "no usable time: the record has no timestamp")
             else:
-                times[position] = EPOCH + stamp_ms * 1000 * MICROSECOND
-                deleted[position] = True
+                times[position] = EPOCH + time_us * MICROSECOND
+        deleted = columns.setdefault(DELETED, [None] * len(messages))
+        for position in tombstones:
+            deleted[position] = True
+
+
+def _record_times_us(messages: Sequence[Message], latest_us: int = LATEST_US) -> NDArray[np.int64]:
+    """Negative where a record has no timestamp, or one after `latest_us`."""
+    stamps = (-1 if kind == TIMESTAMP_NOT_AVAILABLE else stamp for kind, stamp in map(Message.timestamp, messages))
+    stamps_ms = np.fromiter(stamps, np.int64, len(messages))
+    return np.where((stamps_ms >= 0) & (stamps_ms <= latest_us // 1000), stamps_ms * 1000, -1)

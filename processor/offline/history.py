@@ -50,7 +50,7 @@ class SortedEvents:
             self.add_chunks(str(path), file_chunks(path, paths_read(self.spec), advance, self.spec))
 
     def add_chunks(self, name: str, chunks: Iterable[InputChunk]) -> None:
-        reader, findings, now_us = RowReader(self.spec), Findings(name), time.time_ns() // 1000
+        reader, findings, now_us = RowReader(self.spec, quote_values=True), Findings(name), time.time_ns() // 1000
         for chunk in chunks:
             rows = reader.read(chunk.raw, now_us)
             findings.note_rows(chunk, rows, self.spec)

@@ -61,7 +61,7 @@ class Labels:
         if is_text:
             whole = _made_plain(path, whole, spec)
             columns = whole.raw.columns
-        rows, findings = RowReader(spec).read(whole.raw, LATEST_US), Findings(str(path))
+        rows, findings = RowReader(spec, quote_values=True).read(whole.raw, LATEST_US), Findings(str(path))
         findings.note_rows(whole, rows, spec)
         findings.check(spec, " (--column FIELD=COLUMN names another)")
         self.warnings = findings.warnings()

@@ -1,32 +1,27 @@
-"""Replays files into a topic as JSON messages, in file order."""
+"""Replays files into a topic as JSON messages."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from tempfile import gettempdir
 
+import numpy as np
+import pyarrow as pa
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from f3.artifacts.errors import F3Error, choose_from
-from f3.artifacts.graph.schema import SourceSpec
+from f3.artifacts.errors import F3Error
+from f3.artifacts.graph.schema import TIME, SourceSpec
 from f3.processor.catalogue.follower import read_registration
-from f3.processor.codecs.events.columns import typed_column
-from f3.processor.codecs.events.parsing import paths_read
-from f3.processor.codecs.events.paths import Objects
-from f3.processor.codecs.events.rows import RowReader, Rows
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic
-from f3.processor.offline.readers.chunks import InputChunk, places_of
-from f3.processor.offline.readers.conventions import local_kind
-from f3.processor.offline.readers.files import file_chunks, format_of
-from f3.processor.offline.readers.findings import EXPECTED, Findings, Tally, letters
-from f3.processor.offline.writers.json_rows import json_rows
-from f3.processor.progress_callback import Advance
+from f3.processor.offline.file_messages import KEY, NUMBER, VALUE, FileMessages
+from f3.processor.offline.sorting import Sorter
+from f3.processor.progress_callback import Advance, unwatched
 from f3.processor.settings import Settings
 
 PRODUCER_DEFAULTS = {"compression.type": "lz4", "linger.ms": 20}
 BURST = 2_000  # Messages between looks at what has failed.
+_FILE, _SEQUENCE = "file", "sequence"
 
 
 class Sender:
@@ -40,45 +35,29 @@ class Sender:
         self._started: float | None = None
         self.sent = 0
 
-    def send_file(self, path: Path, key: str | None, advance: Advance) -> list[str]:
-        """Returns warnings, once the broker has every message."""
-        findings, keyless, broken = Findings(str(path)), Tally(), Tally()
-        # Lines of JSON go as they are, so only their keys need to be read.
-        is_json = format_of(path)[0] == "jsonl"
-        spec = None if is_json else self._spec
-        paths = paths_read(spec) if spec else list(filter(None, [key])) if is_json else []
-        lacking: list[str] = []
-        for chunk in file_chunks(path, paths, advance, spec, keep_all=not is_json):
-            is_first, rejects = not findings.rows, chunk.raw.rejects
-            if spec:
-                rows = RowReader(spec).read(chunk.raw, time.time_ns() // 1000)
-                rejects = rows.rejects
-                lacking = _check_start(path, chunk, rows, spec) if is_first else lacking
-                findings.note_rows(chunk, replace(rows, rejects={}), spec)
-            else:
-                findings.note_chunk(chunk, {})
-            for position, reason in rejects.items():
-                broken.add(int(chunk.numbers[position]), reason)
-            if is_first and not spec:  # Later, part of the file has been sent, and stopping would be the greater harm.
-                findings.check_parsed(broken if broken.count else None)
-                _require_plain(path, chunk, self._topic)
-            if chunk.raw.count:
-                keys = [None] * chunk.raw.count if key is None else _keys(path, chunk, key, keyless, is_first)
-                self._send(path, chunk, keys)
+    def send_files(
+        self,
+        paths: Sequence[Path],
+        key: str | None = None,
+        keep_order: bool = False,
+        stage: Callable[[str, int], Advance] = lambda *_: unwatched,
+    ) -> list[str]:
+        """Sends in time order if the topic is declared. Returns warnings, once the broker has every message."""
+        spec = self._declaration()
+        sorts = spec is not None and not keep_order
+        advance = stage("Reading" if sorts else "Sending", sum(path.stat().st_size for path in paths))
+        files = [FileMessages(path, self._topic, spec, key) for path in paths]
+        tables = (
+            table.append_column(_FILE, pa.repeat(number, len(table)))
+            for number, file in enumerate(files)
+            for table in file.tables(advance)
+        )
+        for table in _in_time_order(tables, stage) if sorts else tables:
+            self._send(paths, table)
         self._drain()
-        outcomes = (("will be dead letters", broken), ("went without a key", keyless))
-        return [
-            *(f"{path}: it has no column {field!r}, which will be null" for field in lacking),
-            *findings.warnings(),
-            *(
-                f"{path}: {tally.count:,} of {findings.rows:,} rows {outcome} ({tally})"
-                for outcome, tally in outcomes
-                if tally.count
-            ),
-        ]
+        return [warning for file in files for warning in file.warnings()]
 
-    @cached_property
-    def _spec(self) -> SourceSpec | None:
+    def _declaration(self) -> SourceSpec | None:
         try:
             spec = read_registration(self._settings, self._topic)
         except clients.Unreachable:
@@ -89,23 +68,22 @@ class Sender:
             raise F3Error(f"{self._topic!r} is read through a Schema Registry, and f3 send writes plain JSON")
         return spec
 
-    def _send(self, path: Path, chunk: InputChunk, keys: Sequence[str | None]) -> None:
+    def _send(self, paths: Sequence[Path], messages: pa.Table) -> None:
         if self._started is None:
             create_topic(self._settings, self._topic, self._partitions)
             self._started = time.monotonic()
         produce, topic = self._producer.produce, self._topic
-        for start, stop in self._bursts(chunk.raw.count, self._started):
-            columns = {name: values[start:stop] for name, values in chunk.raw.columns.items()}
-            payloads = json_rows(columns, stop - start) if chunk.lines is None else chunk.lines[start:stop]
-            for position, payload in enumerate(payloads, start):
+        for start, stop in self._bursts(len(messages), self._started):
+            payloads, keys = (messages[name][start:stop].to_pylist() for name in (VALUE, KEY))
+            for position, (payload, key) in enumerate(zip(payloads, keys, strict=True), start):
                 try:
                     try:
-                        produce(topic, payload, keys[position])
+                        produce(topic, payload, key)
                     except BufferError:
                         self._drain()
-                        produce(topic, payload, keys[position])
+                        produce(topic, payload, key)
                 except KafkaException as error:
-                    action = f"send row {chunk.numbers[position]} of {path}"
+                    action = f"send row {messages[NUMBER][position]} of {paths[messages[_FILE][position].as_py()]}"
                     raise clients.failure(self._settings, action, error) from None
             self.sent += stop - start
             self._producer.poll(0)
@@ -133,37 +111,18 @@ class Sender:
             raise clients.failure(self._settings, action, self._failures[0])
 
 
-def _check_start(path: Path, chunk: InputChunk, rows: Rows, spec: SourceSpec) -> list[str]:
-    """Raises F3Error as backfill would, but returns the fields that the file lacks: any team can declare one."""
-    misspelt = set(map(letters, chunk.names))
-    lacking = {field for field in rows.absent - {spec.time, spec.key} if letters(field) not in misspelt}
-    fields = {field: kind for field, kind in spec.fields.items() if field not in lacking}
-    present = spec.model_copy(update={"fields": fields, "id": None if spec.id in lacking else spec.id})
-    findings = Findings(str(path))
-    findings.note_rows(chunk, rows, present)
-    findings.check(present)
-    return sorted(lacking)
-
-
-def _require_plain(path: Path, chunk: InputChunk, topic: str) -> None:
-    """Only a declaration tells whether 1,5 is a number, which must be made plain, or a text, which must not."""
-    for name, cells in chunk.raw.columns.items() if chunk.delimiter else ():
-        if kind := local_kind(cells):
-            raise F3Error(
-                f"{name!r} in {path} seems to be in a local spelling, and nothing declares its type; "
-                f"first publish a feature on {topic!r}, or write {EXPECTED[kind]}"
-            )
-
-
-def _keys(path: Path, chunk: InputChunk, key: str, keyless: Tally, must_exist: bool) -> list[str | None]:
-    columns = list(chunk.raw.columns)
-    place = places_of([key], columns, path).get(key)
-    values = Objects(chunk.raw.columns.get).find(key if place is None else columns[place])
-    if values is None and must_exist:
-        raise F3Error(f"{path} has no column {key!r} for --key; {choose_from(key, filter(None, chunk.names))}")
-    keys: list[str | None] = typed_column(values if values is not None else [None] * chunk.raw.count, "str", "ms")[
-        0
-    ].to_pylist()
-    for position in [position for position, found in enumerate(keys) if found is None]:
-        keyless.add(int(chunk.numbers[position]), f"{key!r} is missing, or neither text nor a whole number")
-    return keys
+def _in_time_order(tables: Iterable[pa.Table], stage: Callable[[str, int], Advance]) -> Iterator[pa.Table]:
+    folder = Path(gettempdir())
+    try:
+        with Sorter(TIME, _SEQUENCE, folder) as sorter:
+            for table in tables:
+                sorter.add(table.append_column(_SEQUENCE, pa.array(np.arange(len(table)) + sorter.rows)))
+            advance = stage("Sending", sorter.rows)
+            for table in sorter.sorted():
+                for start in range(0, len(table), BURST):
+                    yield (some := table.slice(start, BURST))
+                    advance(len(some))
+    except OSError as error:
+        raise F3Error(
+            f"cannot sort in {folder}: {error}; set TMPDIR to a folder with room, or use --keep-order"
+        ) from None

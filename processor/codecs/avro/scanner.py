@@ -1,6 +1,6 @@
-"""The quick way from Avro messages to decoded events, for those that are plainly right.
+"""The fast path from Avro messages to decoded events, for messages whose values need no conversion.
 
-It decides nothing about any other message: avro.py and rows.py do, and would give the same rows for these.
+Other messages are left to reader.py and rows.py, which would give the same rows for these.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from f3.processor.codecs.avro import kernels as kernels
 from f3.processor.codecs.avro.kernels import END, GIVE_UP
 from f3.processor.codecs.events.cells import OBJECT, SKIPPED
 from f3.processor.codecs.events.limits import MAX_TEXT_BYTES
-from f3.processor.codecs.events.slots import MAX_BATCH_BYTES, PADDING, Scanned, Slots, Unscannable
+from f3.processor.codecs.events.slots import MAX_BATCH_BYTES, PADDING, Scanned, Slots, Times, Unscannable
 
 if TYPE_CHECKING:  # fastavro is an extra.
     from f3.processor.codecs.avro.reader import AvroReader
@@ -47,7 +47,8 @@ class AvroScanner:
         self._entries: dict[bytes, int] = {}
         self._arrays = self._as_arrays()
 
-    def scan(self, payloads: Sequence[bytes | None], now_us: int) -> Scanned:
+    def scan(self, payloads: Sequence[bytes | None], now_us: int, times_us: Times | None = None) -> Scanned:
+        """`times_us` is for messages that hold no time of their own."""
         if not self._readers:
             return None, np.empty(0, np.int64)
         present = [payload or b"" for payload in payloads]
@@ -57,12 +58,11 @@ class AvroScanner:
         taken, (entries, steps) = np.empty(len(payloads), np.int64), self._arrays
         if len(raw_bytes) > MAX_BATCH_BYTES:
             return None, taken[:0]
-        shape = len(self._slots.leaves), len(payloads)
-        marks, cells, left = np.zeros(shape, np.uint8), np.empty(shape, np.int64), np.zeros(len(steps), np.int64)
-        limits = self._slots.limits(now_us)
+        marks, cells = self._slots.blank(len(self._slots.leaves), len(payloads), times_us)
+        limits, left = self._slots.limits(now_us), np.zeros(len(steps), np.int64)
         rows, text_bytes = kernels.scan(raw_bytes, bounds, entries, steps, limits, left, marks, cells, taken)
         if rows < len(payloads) and self._learn(present):
-            return self.scan(payloads, now_us)
+            return self.scan(payloads, now_us, times_us)
         return self._slots.events(raw_bytes, marks, cells, taken[:rows], text_bytes, now_us)
 
     def _learn(self, payloads: list[bytes]) -> bool:

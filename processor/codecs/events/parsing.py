@@ -28,8 +28,8 @@ def parse_json(text: bytes | str) -> object:
         if isinstance(text, bytes):
             text = text.decode("utf-8-sig", "surrogateescape")
         return _LENIENT.decode(text)
-    except ValueError as error:
-        raise Unreadable(f"unparseable: not JSON ({error})") from None
+    except json.JSONDecodeError as error:  # Only the place: a parser's own words may quote the text.
+        raise Unreadable(f"unparseable: not JSON, from character {error.pos + 1} on") from None
     except RecursionError:
         raise Unreadable("unparseable: nested too deeply") from None
 

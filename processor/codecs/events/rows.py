@@ -13,8 +13,10 @@ from f3.artifacts.graph.schema import DELETED, SourceSpec, Type, list_of
 from f3.processor.codecs.events.columns import Misfits, Values, arrow_schema, typed_column
 from f3.processor.codecs.events.limits import MAX_AHEAD_US, MAX_LIST_ITEMS
 from f3.processor.codecs.events.parsing import Rejects
-from f3.processor.codecs.events.paths import Objects, items_in, objects_in
+from f3.processor.codecs.events.paths import NotAnObject, Objects, items_in, objects_in
 from f3.processor.codecs.events.values import EPOCH, MICROSECOND
+
+_TYPE_NAMES = {str: "text", int: "an integer", float: "a float", bool: "a boolean", list: "a list", dict: "an object"}
 
 
 @dataclass(slots=True)
@@ -34,13 +36,18 @@ class Rows:
 
 
 class RowReader:
-    def __init__(self, spec: SourceSpec) -> None:
-        self._spec = spec
+    """A reason for rejecting an event names a field and its value's type, as the value may be personal.
+
+    `quote_values` adds the value, for messages about the user's own files.
+    """
+
+    def __init__(self, spec: SourceSpec, quote_values: bool = False) -> None:
+        self._spec, self._quote_values = spec, quote_values
         self._schema = arrow_schema(spec)
 
     def read(self, raw: RawEvents, now_us: int) -> Rows:
         spec, fields = self._spec, _Fields(raw, self._spec.time_unit)
-        columns = [fields.times(spec.time, now_us)]
+        columns = [fields.times(spec.time, now_us, self._quote_values)]
         if spec.id is not None:
             columns.append(fields.column(spec.id, "str"))
         declared = {path: fields.column(path, kind) for path, kind in spec.fields.items()}
@@ -78,20 +85,22 @@ class _Fields:
         self.misfits: dict[str, Misfits] = {}
         self.absent: set[str] = set()
 
-    def times(self, path: str, now_us: int) -> pa.Array:
+    def times(self, path: str, now_us: int, quote_values: bool) -> pa.Array:
         times = self.column(path, "time").view(pa.int64())
         for position, value in self.misfits.pop(path, []):
             self.rejects.setdefault(
                 position,
-                f"no usable time: {path!r} is {shown(value)}, "
+                f"no usable time: {path!r} is {shown(value) if quote_values else _type_of(value)}, "
                 f"which is neither ISO 8601 nor epoch {self._time_unit} (see time_unit)",
             )
         for position in _null_positions(times):
             self.rejects.setdefault(position, f"no usable time: {path!r} is missing")
         filled = (times.fill_null(0) if times.null_count else times).to_numpy()
         for position in np.flatnonzero(filled > now_us + MAX_AHEAD_US).tolist():
-            when = (EPOCH + int(filled[position]) * MICROSECOND).isoformat()
-            self.rejects.setdefault(position, f"ahead of the clock: {path!r} is {when}")
+            when = (EPOCH + int(filled[position]) * MICROSECOND).isoformat() if quote_values else "a time"
+            self.rejects.setdefault(
+                position, f"ahead of the clock: {path!r} is {when}, over a year from now (see time_unit)"
+            )
         return times
 
     def column(self, path: str, kind: Type) -> pa.Array:
@@ -146,6 +155,12 @@ def shown(value: object) -> str:
     spelling = reprlib.Repr()
     spelling.maxstring = spelling.maxother = 60
     return spelling.repr(value)
+
+
+def _type_of(value: object) -> str:
+    if isinstance(value, NotAnObject):
+        return f"sought in {_type_of(value.value)}"
+    return _TYPE_NAMES.get(type(value), f"of type {type(value).__name__}")
 
 
 def _null_positions(column: pa.Array) -> list[int]:

@@ -19,6 +19,7 @@ from f3.processor.codecs.events.values import LATEST_US, UNIT_NS
 T = TypeVar("T")
 # The events of the plain messages, if there are any, and which messages those are, ascending.
 Scanned = tuple[pa.Table | None, NDArray[np.int64]]
+Times = NDArray[np.int64]  # Microseconds for each message; negative where it has none.
 MAX_BATCH_BYTES = 1 << 30  # Positions have 32 bits.
 PADDING = bytes(BLOCK)
 _KINDS = {"str": kernels.STR, "int": kernels.INT, "float": kernels.FLOAT, "bool": kernels.BOOL, "time": kernels.TIME}
@@ -65,6 +66,14 @@ class Slots:
         key_slot = self.leaves[spec.key or spec.time][1]
         return np.array([(MAX_MESSAGE_BYTES, MAX_TEXT_BYTES, *times, key_slot)], kernels.LIMITS)
 
+    def blank(self, slots: int, messages: int, times_us: Times | None) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """Marks and cells for a scan to fill. Given times are entered as if the scan had found them."""
+        marks, cells = np.zeros((slots, messages), np.uint8), np.empty((slots, messages), np.int64)
+        if times_us is not None:
+            marks[kernels.TIME_SLOT, times_us >= 0] = WORD
+            cells[kernels.TIME_SLOT] = times_us
+        return marks, cells
+
     def events(self, raw_bytes: Any, marks: Any, cells: Any, taken: Any, text_bytes: int, now_us: int) -> Scanned:
         if not len(taken):
             return None, taken
@@ -93,7 +102,7 @@ class Slots:
         return arrays
 
     def _table(self, arrays: list[pa.Array | None], latest_us: int) -> tuple[pa.Table, list[int]]:
-        """Also gives the rows with a time in words that turned out not to be plainly right."""
+        """Also gives the rows whose time is text that must be left to the parser."""
         spec, waiting, columns, doubtful = self._spec, iter(arrays), {}, []
         rows = next(len(array) for array in arrays if array is not None)
         for path, kind in self.types.items():

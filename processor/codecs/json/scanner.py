@@ -1,6 +1,6 @@
-"""The quick way from JSON messages to decoded events, for those that are plainly right.
+"""The fast path from JSON messages to decoded events, for messages whose values need no conversion.
 
-It decides nothing about any other message: parsing.py and rows.py do, and would give the same rows for these.
+Other messages are left to parsing.py and rows.py, which would give the same rows for these.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from f3.artifacts.graph.schema import ID, TIME, SourceSpec
 from f3.processor.codecs.events.cells import OBJECT, SKIPPED
 from f3.processor.codecs.events.columns import TIMESTAMP
-from f3.processor.codecs.events.slots import MAX_BATCH_BYTES, PADDING, Scanned, Slots, Unscannable
+from f3.processor.codecs.events.slots import MAX_BATCH_BYTES, PADDING, Scanned, Slots, Times, Unscannable
 from f3.processor.codecs.json import message_kernels as kernels
 
 MAX_DEPTH = 64
@@ -27,18 +27,18 @@ class Scanner:
         self._members, self._names = _member_table(self._slots.leaves)
         self._slot_count = int(self._members["slot"].max()) + 1
 
-    def scan(self, payloads: Sequence[bytes | None], now_us: int) -> Scanned:
+    def scan(self, payloads: Sequence[bytes | None], now_us: int, times_us: Times | None = None) -> Scanned:
+        """`times_us` is for messages that hold no time of their own."""
         raw_bytes, taken = _joined(payloads), np.empty(len(payloads), np.int64)
         if len(raw_bytes) > MAX_BATCH_BYTES:
             return None, taken[:0]
-        shape = self._slot_count, len(payloads)
-        marks, cells = np.zeros(shape, np.uint8), np.empty(shape, np.int64)
+        marks, cells = self._slots.blank(self._slot_count, len(payloads), times_us)
         guesses, holders = np.zeros(kernels.GUESSES, kernels.GUESS), np.empty(MAX_DEPTH, np.int64)
         rows, text_bytes, end = kernels.scan(
             raw_bytes, self._members, self._names, self._slots.limits(now_us), guesses, holders, marks, cells, taken
         )
         if end != len(raw_bytes) - len(PADDING):  # A message has a zero byte of its own, so it was read as two.
-            return self.scan([None if b"\0" in (payload or b"") else payload for payload in payloads], now_us)
+            return self.scan([None if b"\0" in (payload or b"") else payload for payload in payloads], now_us, times_us)
         return self._slots.events(raw_bytes, marks, cells, taken[:rows], text_bytes, now_us)
 
     def columns(self, table: pa.Table) -> dict[str, Any] | None:

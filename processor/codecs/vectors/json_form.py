@@ -18,6 +18,10 @@ from f3.processor.codecs.vectors.spans import Ints, offsets_of
 OPENING = re.compile(rb'\{"version":(\d{1,9}),"layout":"(\d{1,19})"')
 
 
+class _Malformed(ValueError):
+    """Its message quotes no value of the record's."""
+
+
 def encode(
     layout: Layout, events: pa.Table, values: Floats, counts: Ints, part: int = 0, parts: int = 1
 ) -> list[bytes]:
@@ -57,18 +61,22 @@ def to_binary(layout: Layout, payloads: list[bytes]) -> list[bytes]:
             ID: pa.array([record["id"] for record in records], pa.string()),
         }
         if any(len((record["id"] or "").encode()) > MAX_ID_BYTES for record in records):
-            raise ValueError("its id is too long")
+            raise _Malformed("its id is too long")
         for path, kind in layout.carry:
             given = [record["carry"][path] for record in records]
             if list_of(path) and [len(items or ()) for items in given] != counts.tolist():
-                raise ValueError(f"it does not have one {path!r} for each row")
+                raise _Malformed(f"it does not have one {path!r} for each row")
             columns[path] = pa.array(given, _typed(path, ARROW_TYPES[kind]))
         part = np.array([record.get("part", 0) for record in records], np.uint16)
         parts = np.array([record.get("parts", 1) for record in records], np.uint16)
         values = values.reshape(counts.sum(), len(layout.names))
         return binary_form.encode(layout, pa.table(columns), values, counts, part, parts)
-    except (KeyError, TypeError, OverflowError) as error:
-        raise ValueError(f"a member is missing or of the wrong type ({error})") from None
+    except _Malformed:
+        raise
+    except orjson.JSONDecodeError:
+        raise ValueError("it is not JSON") from None
+    except (KeyError, TypeError, ValueError, OverflowError):  # NumPy's and Arrow's messages quote the value.
+        raise ValueError("a member is missing or of the wrong type") from None
 
 
 def _typed(path: str, kind: pa.DataType) -> pa.DataType:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from f3.artifacts.errors import F3Error, choose_from
-from f3.artifacts.graph.schema import ID, TIME, SourceSpec, list_of
+from f3.artifacts.graph.schema import ID, RECORD_TIME, TIME, SourceSpec, list_of
 from f3.processor.codecs.events.limits import MAX_TEXT_BYTES, SECONDS_ADVICE, seem_to_be_seconds
 from f3.processor.codecs.events.parsing import names_holding
 from f3.processor.codecs.events.rows import Rows, shown
@@ -37,7 +37,7 @@ class Tally:
 
 
 class Findings:
-    """Shown each chunk of an input. Then it raises if the input is useless, or says what was left out."""
+    """Collects the faults in each chunk of an input, then raises if it is unusable or warns of what was left out."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -89,7 +89,13 @@ class Findings:
         """Raises F3Error if a column is missing or would be misread, or no row can be used."""
         self.check_parsed()
         needed = _needed(spec)
-        if missing := [path for path in needed if path not in self._found]:
+        missing = [path for path in needed if path not in self._found]
+        if RECORD_TIME in missing:
+            raise F3Error(
+                f"the table {spec.topic!r} declares no time, and {self.name} has no Kafka timestamps; add a column "
+                f"{RECORD_TIME!r} with the time at which each row took effect, or 0 for rows that have always held"
+            )
+        if missing:
             raise F3Error(
                 f"{self.name} has no column {', '.join(map(repr, missing[:10]))}; {self._instead(missing[0])}{hint}"
             )

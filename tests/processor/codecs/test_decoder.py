@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from confluent_kafka import TIMESTAMP_CREATE_TIME, TIMESTAMP_NOT_AVAILABLE, Message
 
+import f3
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.codecs.decoder import Decoder
 from f3.processor.codecs.events.limits import MAX_LIST_ITEMS, MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
@@ -134,3 +135,44 @@ def test_a_tables_key_comes_from_the_value_or_else_the_message_key():
         "age": [30, 30, 30, 30, None, None],
     }
     assert kinds(decoded) == {6: "no key", 7: "no key", 8: "no usable time"}
+
+
+@pytest.mark.parametrize("plain_rows", [0, 300])
+def test_a_table_with_no_time_takes_each_records_timestamp(plain_rows):
+    spec = f3.Table("t", key="user", fields={"age": int})._spec
+    row = {"user": "u", "age": 1}
+    odd = [
+        message(row | {"$timestamp": 2}),
+        message(row | {"$timestamp": None}),
+        message(None, key=b"u"),
+        message(row, timestamp=(TIMESTAMP_NOT_AVAILABLE, 0)),
+        message(row, timestamp=(TIMESTAMP_CREATE_TIME, 2 * NOW_MS)),
+        message(row, timestamp=(TIMESTAMP_CREATE_TIME, 2**62)),
+    ]
+    messages = odd + [message(row, timestamp=(TIMESTAMP_CREATE_TIME, ms)) for ms in range(plain_rows)]
+    decoded = Decoder(spec).decode(messages, NOW_MS * 1000)
+    assert decoded.table["$time"].to_pylist() == [2000, 5000, 5000, *range(0, 1000 * plain_rows, 1000)]
+    assert decoded.table["$deleted"].to_pylist() == [False, False, True] + [False] * plain_rows
+    assert kinds(decoded) == {3: "no usable time", 4: "ahead of the clock", 5: "no usable time"}
+    assert decoded.table == Decoder(spec).decode_by_rules(messages, NOW_MS * 1000).table
+
+
+def test_plain_rows_of_a_table_with_no_time_take_the_fast_path(monkeypatch):
+    monkeypatch.delattr(Decoder, "decode_by_rules")
+    assert decode([{"k": "a"}], {"k": "str"}, key="k", time="$timestamp").table["$time"].to_pylist() == [5000]
+
+
+def test_no_reason_quotes_the_event():
+    times = ["secret", ["secret"], {"secret": 1}, 987654321e30, "2987-06-05", True]
+    values = [{"k": "secret", "at": {"ts": time}} for time in times]
+    values += [
+        {"k": "a", "at": "secret"},
+        {"k": ["secret"], "at": {"ts": 1}},
+        b"secret",
+        b'"secret"',
+        b'{"k": "\\secret',
+    ]
+    reasons = [reason for _, reason in decode(values, {"k": "str"}, key="k", time="at.ts").dead]
+    assert len(reasons) == len(values)
+    assert not [reason for reason in reasons if "secret" in reason or "987" in reason or "True" in reason]
+    assert reasons[0].startswith("no usable time: 'at.ts' is text")

@@ -178,3 +178,14 @@ def test_decoded_tables_run_through_every_model_of_a_lineup():
         vectors.layout.model: (vectors.events["$row"].to_pylist(), vectors.values[:, 0].tolist())
         for vectors in run_tables(feature_set, {"ads": pa.table(columns)})
     } == {"m": ([1, 0], [2, 3]), "dear": ([1], [2])}
+
+
+def test_a_table_with_no_time_needs_a_column_for_its_records_timestamps():
+    asks = f3.Source("asks", time="ts", fields={"user": str})
+    ages = f3.Table("ages", key="user", fields={"age": int})
+    aged = f3.Model("aged", [f3.Feature("age", ages.at(asks.user).age)], on=asks)
+    events, rows = pa.table({"ts": [1, 5], "user": ["u", "u"]}), {"user": ["u", "u"], "age": [30, 31]}
+    with pytest.raises(f3.F3Error, match=r"add a column '\$timestamp'"):
+        f3.compute(aged, {"asks": events, "ages": pa.table(rows)})
+    stamped = pa.table(rows | {"$timestamp": [0, 5]})
+    assert f3.compute(aged, {"asks": events, "ages": stamped})["age"].to_pylist() == [30, 31]

@@ -15,9 +15,9 @@ from f3.processor.codecs.decoder import Decoder
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import partition_count
+from f3.processor.offline import sorting
 from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.sending import Sender
-from f3.processor.progress_callback import unwatched
 from tests.support.datasets import dataset
 
 FIELDS = {"code": "str", "n": "int", "x": "float", "ok": "bool", "day": "time", "user.id": "str", "ads[].id": "int"}
@@ -55,7 +55,7 @@ def test_a_worker_decodes_from_a_sent_file_what_backfill_reads_from_it(name, set
     (tmp_path / "a.jsonl").write_text(JSONL)
     pq.write_table(PARQUET, tmp_path / "a.parquet")
     topic, history = new_topic(), SortedEvents(SPEC)
-    Sender(settings, topic, 1, None).send_file(tmp_path / name, None, unwatched)
+    Sender(settings, topic, 1, None).send_files([tmp_path / name])
     history.add_files([tmp_path / name])
     [read] = history.in_time_order()
     assert len(read) >= 2
@@ -65,7 +65,7 @@ def test_a_worker_decodes_from_a_sent_file_what_backfill_reads_from_it(name, set
 def test_messages_are_keyed_and_paced_as_asked(settings, new_topic, tmp_path):
     (tmp_path / "a.csv").write_text("n,user.id\n" + "".join(f"{n},00{n % 3}\n" for n in range(30)) + "30,\n")
     topic, started = new_topic(), time.monotonic()
-    warnings = Sender(settings, topic, 1, 100).send_file(tmp_path / "a.csv", "user.id", unwatched)
+    warnings = Sender(settings, topic, 1, 100).send_files([tmp_path / "a.csv"], "user.id")
     assert time.monotonic() - started >= 0.3
     assert [(json.loads(message.value())["n"], message.key()) for message in read_all(settings, topic)] == [
         *((str(n), b"00%d" % (n % 3)) for n in range(30)),
@@ -140,3 +140,36 @@ def test_a_spreadsheets_file_is_sent_by_the_topics_declaration(cli, settings, tm
     sent, _total = read_all(settings, topic)
     assert sent.key() == b"1,5"
     assert json.loads(sent.value()) == {"ts": "2025-03-14T09:00", "price": "1234.5", "code": "1,5"}
+
+
+def test_declared_topics_are_sent_in_time_order_and_a_table_needs_no_time(cli, settings, tmp_path, monkeypatch):
+    events, ages = f"{settings.namespace}-events", f"{settings.namespace}-ages"
+    (tmp_path / "features.py").write_text(
+        "import f3\n"
+        f'events = f3.Source("{events}", time="ts", fields={{"user": str}})\n'
+        f'ages = f3.Table("{ages}", key="user", fields={{"age": int}})\n'
+        'f3.Feature("age", ages.at(events.user).age)\n'
+    )
+    (tmp_path / "ages.csv").write_text("user,age\nu,30\nu,31\n")
+    Sender(settings, ages, 1, None).send_files([tmp_path / "ages.csv"])
+    cli.run("publish", "features.py")  # Its trial reads those rows.
+    (tmp_path / "old.csv").write_text("user,age,$timestamp\nu,32,\nu,29,5\nu,28,4\n")
+    assert Sender(settings, ages, 1, None).send_files([tmp_path / "ages.csv", tmp_path / "old.csv"]) == []
+    spec = SourceSpec(topic=ages, time="$timestamp", key="user", fields={"user": "str", "age": "int"})
+    messages = read_all(settings, ages)[2:]
+    rows = Decoder(spec).decode(messages, 2**62).table
+    assert rows["age"].to_pylist() == [28, 29, 30, 31, 32]
+    assert rows["$time"].to_pylist() == [4000, 5000, *(message.timestamp()[1] * 1000 for message in messages[2:])]
+
+    times = np.random.default_rng(1).integers(0, 50, 300).tolist()
+    rows = [{"ts": time, "user": str(number)} for number, time in enumerate(times)]
+    pq.write_table(pa.Table.from_pylist(rows[:200]), tmp_path / "a.parquet")
+    (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, [{"user": "untimed"}, *rows[200:]])))
+    monkeypatch.setattr(sorting, "RUN_BYTES", 1_000)
+    [warning] = Sender(settings, events, 1, None).send_files([tmp_path / "a.parquet", tmp_path / "b.jsonl"], "user")
+    assert "1 of 101 rows will be dead letters (row 1: no usable time" in warning
+    cli.run("send", "a.parquet", "--topic", events, "--keep-order")
+    messages = read_all(settings, events)
+    expected = [*sorted(rows, key=lambda row: row["ts"]), {"user": "untimed"}, *rows[:200]]
+    assert [json.loads(message.value()) for message in messages] == expected
+    assert [message.key().decode() for message in messages[:301]] == [row["user"] for row in expected[:301]]
