@@ -48,19 +48,23 @@ def backfill(
 @with_settings
 def training_set(
     settings: "Settings",
-    labels: Annotated[Path, typer.Option(help="A file of rows with keys, a time and labels. All columns are kept.")],
+    labels: Annotated[
+        Path, typer.Option(help="A file of rows with labels, and an id or keys and a time. All columns are kept.")
+    ],
     output: Output,
     paths: Paths = None,
     events: Events = [],  # noqa: B006
     model: ModelName = None,
     column: Annotated[
         list[str] | None,
-        typer.Option(metavar="FIELD=COLUMN", help="Where the labels have the time or a field, if under another name."),
+        typer.Option(
+            metavar="FIELD=COLUMN", help="Where the labels have the id, the time or a field, if under another name."
+        ),
     ] = None,
     strict: Strict = False,
     as_json: Json = False,
 ) -> None:
-    """Add to each labelled row its features, from the events strictly before its time."""
+    """Add to each labelled row its features: its own event's vector, or else from the events strictly before it."""
     renames = {}
     for pair in column or []:
         field, equals, name = pair.partition("=")
@@ -108,10 +112,13 @@ def _run(
     with progress_bars() as stage:
         summary = offline.backfill(job, events, output, offline.Listener(stage, note), labels, renames or {})
     if as_json:
-        print_json({"output": str(output), **asdict(summary), "warnings": warnings})
+        counts = {name: count for name, count in asdict(summary).items() if count is not None}
+        print_json({"output": str(output), **counts, "warnings": warnings})
         return
     dropped = f", counting {counted(summary.duplicates, 'duplicate')}" if summary.duplicates else ""
     print(
         f"Wrote {counted(summary.rows, 'row')} of {counted(summary.features, 'feature')} to {output}, "
         f"from {counted(summary.events, 'event')}{dropped}."
     )
+    if summary.matched:
+        print(f"Matched {counted(summary.matched, 'labelled row')} to the events that triggered them.")

@@ -28,6 +28,7 @@ class Summary:
     duplicates: int
     rows: int
     features: int
+    matched: int | None = None  # How many labelled rows are triggering events.
 
 
 def backfill(
@@ -38,7 +39,7 @@ def backfill(
     labels_path: Path | None = None,
     renames: Mapping[str, str] = {},
 ) -> Summary:
-    """With labels, writes a row for each of them, with the features of the events strictly before its time.
+    """With labels, writes a row for each of them, with its features as of its event or its time.
 
     Raises F3Error, and then leaves the output as it was.
     """
@@ -57,6 +58,7 @@ def backfill(
             }
             for topic, history in histories.items():
                 history.add_files(events[topic], reading)
+            labelled = labels.placed(histories.get(job.model.on)) if labels else None
             of_events = [warning for history in histories.values() for warning in history.warnings]
             for warning in (*job.warnings, *of_events, *(labels.warnings if labels else ())):
                 listener.warn(warning)
@@ -67,14 +69,11 @@ def backfill(
                 feature_set = replace(
                     job.feature_set, models={job.model.name: job.model.model_copy(update={"where": None})}
                 )
-                rows, replay = (
-                    VectorRows(job, labels.history, labels.columns_for),
-                    Replay(feature_set, histories, labels.history),
-                )
+                rows, replay = VectorRows(job, labels, labels.columns_for), Replay(feature_set, histories, labelled)
             count = sum(history.rows for history in histories.values())
-            computing = listener.stage("Computing", count + (labels.history.rows if labels else 0))
+            computing = listener.stage("Computing", count + (labels.rows if labels else 0))
             width = len(job.layout.names)
             written = write_rows(output, rows.schema, width, rows.tables(replay, output.parent, computing))
     except OSError as error:
         raise F3Error(f"cannot write in {output.parent}: {error}; free some space or choose another folder") from None
-    return Summary(count, replay.duplicates, written, width)
+    return Summary(count, replay.duplicates, written, width, len(labelled.matched) if labelled else None)

@@ -62,7 +62,7 @@ class SortedEvents:
         self._sorter.add(table.append_column(ROW, pa.array(np.arange(self.rows, self.rows + len(table)))))
 
     def in_time_order(self) -> Iterator[pa.Table]:
-        """Decoded events with their ROW, ties in input order, duplicates included. Call once."""
+        """Decoded events with their ROW, ties in input order, duplicates included."""
         for table in self._sorter.sorted():
             for start in range(0, len(table), CHUNK_ROWS):
                 yield table.slice(start, CHUNK_ROWS).combine_chunks()

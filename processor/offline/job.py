@@ -13,7 +13,7 @@ from f3.artifacts.dsl.loading import Compiled
 from f3.artifacts.dsl.local import local_feature_set
 from f3.artifacts.errors import F3Error, choose_from
 from f3.artifacts.graph.nodes import Node, inputs_first
-from f3.artifacts.graph.schema import SourceSpec
+from f3.artifacts.graph.schema import SourceSpec, list_of
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Job:
     @property
     def trigger(self) -> SourceSpec:
         return self.feature_set.sources[self.model.on]
+
+    @cached_property
+    def reads_whole_list(self) -> bool:
+        """Whether a feature reads all of the list that the model goes through, as `length()` does."""
+        return any(node.op.startswith("list_") and list_of(node.params.path) == self.model.each for node in self.nodes)
 
     def column_name(self, field: str) -> str:
         """A field's name in the output, which must differ from every feature's."""

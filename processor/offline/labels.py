@@ -1,4 +1,4 @@
-"""Labelled rows, which ask for features as the triggering events that they stand for would."""
+"""Reads the labelled rows of a training set, and places each among the events."""
 
 import json
 from collections.abc import Mapping
@@ -12,20 +12,23 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from f3.artifacts.errors import F3Error, choose_from
-from f3.artifacts.graph.schema import TIME, SourceSpec, list_of
+from f3.artifacts.graph.schema import ID, TIME, SourceSpec, list_of
 from f3.processor.codecs.events.columns import TIMESTAMP, Values, arrow_schema, plain_array, python_values
 from f3.processor.codecs.events.parsing import paths_read
-from f3.processor.codecs.events.rows import RawEvents, RowReader
+from f3.processor.codecs.events.paths import Objects
+from f3.processor.codecs.events.rows import RawEvents, RowReader, Rows
 from f3.processor.codecs.events.values import LATEST_US
 from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.job import Job, trigger_fields
+from f3.processor.offline.matching import Matcher, Matches
 from f3.processor.offline.readers.chunks import InputChunk
 from f3.processor.offline.readers.conventions import Conventions, local_kind, spelt_columns
 from f3.processor.offline.readers.files import data_files, file_chunks, format_of
-from f3.processor.offline.readers.findings import Findings
+from f3.processor.offline.readers.findings import MAX_EXAMPLES, Findings
 from f3.processor.progress_callback import Advance
-from f3.processor.task.replay import ROW
+from f3.processor.task.replay import ROW, LabelledRows, TableInput
 
+COLUMN_HINT = " (--column FIELD=COLUMN names another)"
 # A CSV column that no feature reads becomes numbers or flags only if that loses nothing: 007 stays text.
 SPELLINGS = {
     r"^(0|-?[1-9]\d{0,17})$": pa.int64(),
@@ -38,58 +41,106 @@ class Labels:
     """Holds a file's rows in memory. `renames` gives the column for a field that goes by another name there."""
 
     def __init__(self, job: Job, path: Path, renames: Mapping[str, str], advance: Advance) -> None:
-        files = data_files([path])
+        files, trigger = data_files([path]), job.trigger
         names = _names_sought(job, renames)
         whole = _joined([chunk for file in files for chunk in file_chunks(file, names, advance, keep_all=True)])
         columns = whole.raw.columns
-        self._job, self._renames = job, dict(renames)
+        self._job, self._path, self._renames = job, path, dict(renames)
         self._whole_lists = _holds_lists(job, columns)
-        sought = self._sought(columns)
-        spec = job.trigger.model_copy(
-            update={
-                "time": self._renames.pop(job.trigger.time, job.trigger.time),
-                "id": None,
-                "fields": {name: job.trigger.fields[field] for field, name in sought.items()},
-            }
-        )
-        if clash := next((name for name in columns if name in job.layout.names and name not in spec.fields), None):
+        needed, sought = self._sought(columns)
+        time = self._renames.pop(trigger.time, renames.get(trigger.time, trigger.time))
+        id_column = trigger.id and self._renames.pop(trigger.id, renames.get(trigger.id, trigger.id))
+        spec = self._spec(time, sought).model_copy(update={"id": id_column})
+        known = paths_read(spec)
+        if clash := next((name for name in columns if name in job.layout.names and name not in known), None):
             raise F3Error(f"{path} has a column {clash!r}, which is also a feature; rename or drop it")
         if self._renames:
             unused = next(iter(self._renames))
-            raise F3Error(f"the features read no field {unused!r}; {choose_from(unused, [job.trigger.time, *sought])}")
+            raise F3Error(f"the features read no field {unused!r}; {choose_from(unused, [trigger.time, *sought])}")
         is_text = all(format_of(file)[0] == "csv" for file in files)
         if is_text:
             whole = _made_plain(path, whole, spec)
             columns = whole.raw.columns
-        rows, findings = RowReader(spec, quote_values=True).read(whole.raw, LATEST_US), Findings(str(path))
-        findings.note_rows(whole, rows, spec)
-        findings.check(spec, " (--column FIELD=COLUMN names another)")
-        self.warnings = findings.warnings()
-        self.history = SortedEvents(job.trigger)
-        self.history.add_decoded(self._as_events(rows.table, sought))
+        rows = _read(whole, spec)
+        self._needed = self._spec(time, needed)
+        self._lacking = [name for name in paths_read(self._needed) if name in rows.absent]
+        self._findings = _findings(path, whole, rows, self._needed)
+        if misnamed := [name for name in renames.values() if name in rows.absent]:
+            raise F3Error(f"{path} has no column {misnamed[0]!r} for --column; {choose_from(misnamed[0], columns)}")
+        self._given = {
+            field for field, name in {**sought, TIME: time, ID: id_column}.items() if name and name not in rows.absent
+        }
+        present = self._spec(time, {field: name for field, name in needed.items() if field in self._given})
+        if not self._given & {ID, TIME}:
+            self._findings.check(self._needed, COLUMN_HINT)
+        _findings(path, whole, replace(rows, absent=set()), present).check(present)
+        self.warnings = self._findings.warnings()
+        self._events, self._numbers = self._as_events(rows.table, sought), whole.numbers[rows.kept]
         kept = {name: _kept_column(values, rows.kept, is_text) for name, values in columns.items()}
-        kept |= _decoded_in_place(spec, rows.table, columns)
+        kept |= _decoded_in_place(present, rows.table, columns)
         self._table = pa.table({job.column_name(name): values for name, values in kept.items()})
+        self.rows, self.came_in_order = len(self._events), True
+
+    def placed(self, triggering_source: SortedEvents | None) -> LabelledRows:
+        """Finds each row's place among the events. Raises F3Error if no row has what the features need."""
+        nothing = np.arange(0)
+        matches = Matches(nothing, nothing, self._events[:0], nothing)
+        if triggering_source is not None:
+            matches = Matcher(self._job, self._events, self._given).match(triggering_source)
+        others = np.delete(np.arange(len(self._events)), matches.rows)
+        if self._lacking:
+            if not len(matches.rows):
+                no_events = f"; no row is among the triggering events of --events {self._job.model.on}=FILE"
+                self._findings.check(self._needed, COLUMN_HINT + no_events)
+            self._warn(others, f"were skipped, as they are no triggering event and have no {self._lacking[0]!r}")
+            others = nothing
+        self._warn(matches.ambiguous, "fit several events, and got the first one's vector; give both an id and a time")
+        order = np.argsort(matches.positions, kind="stable")
+        matched = _numbered(matches.events, matches.rows).take(order)
+        unmatched = TableInput(self._job.trigger, _numbered(self._events.take(others), others))
+        computed = np.concatenate([others, matches.rows[order]])
+        times = np.concatenate([unmatched.table[TIME].to_numpy(), matched[TIME].to_numpy()])
+        self.rows = len(computed)
+        self.came_in_order = bool((np.diff(computed[np.argsort(times, kind="stable")]) > 0).all())
+        return LabelledRows(matched, matches.positions[order], unmatched)
 
     def columns_for(self, events: pa.Table) -> pa.Table:
         """The labelled row that each of these events stands for."""
         return self._table.take(events[ROW])
 
-    def _sought(self, columns: Mapping[str, Values]) -> dict[str, str]:
-        """By field that the features read, its path in a labelled row."""
-        job, sought = self._job, {}
-        needed = trigger_fields(job.feature_set, job.model)
+    def _warn(self, rows: NDArray[np.int64], outcome: str) -> None:
+        if len(rows):
+            numbers = [*map(str, self._numbers[rows[:MAX_EXAMPLES]]), *["..."] * (len(rows) > MAX_EXAMPLES)]
+            total = len(self._events)
+            self.warnings.append(f"{self._path}: {len(rows):,} of {total:,} rows {outcome} (row {', '.join(numbers)})")
+
+    def _spec(self, time: str, names: Mapping[str, str]) -> SourceSpec:
+        """The triggering source, as far as a labelled row has it and under that row's names."""
+        fields = {name: self._job.trigger.fields[field] for field, name in names.items()}
+        return self._job.trigger.model_copy(update={"time": time, "id": None, "fields": fields})
+
+    def _sought(self, columns: Mapping[str, Values]) -> tuple[dict[str, str], dict[str, str]]:
+        """By field, its path in a labelled row: for those that features read, and also those that identify an event."""
+        job, types = self._job, self._job.trigger.fields
+        fields = trigger_fields(job.feature_set, job.model)
         if self._whole_lists:
-            needed |= {path for path in job.model.source.fields if list_of(path) == job.model.each}
-        for field in sorted(needed):
-            name = field
-            if self._is_item(field):  # Each row is one item, such as the ad that was shown.
-                dotted = field.replace("[]", "")
-                has_dotted = dotted in columns or job.model.each in columns
-                name = dotted if has_dotted else field.partition("[].")[2] or dotted
-                name = self._renames.pop(dotted, name)
-            sought[field] = self._renames.pop(field, self._renames.pop(name, name))
-        return sought
+            fields |= {path for path in job.model.source.fields if list_of(path) == job.model.each}
+        needed = {field: self._name_of(field, columns) for field in sorted(fields)}
+        sought = dict(needed)
+        for field in sorted(_identifying_fields(job) - fields):
+            name = self._name_of(field, columns)
+            if all(types[other] == types[field] for other, taken in sought.items() if taken == name):
+                sought[field] = name
+        return needed, sought
+
+    def _name_of(self, field: str, columns: Mapping[str, Values]) -> str:
+        name = field
+        if self._is_item(field):  # Each row is one item, such as the ad that was shown.
+            dotted = field.replace("[]", "")
+            has_dotted = dotted in columns or self._job.model.each in columns
+            name = dotted if has_dotted else field.partition("[].")[2] or dotted
+            name = self._renames.pop(dotted, name)
+        return self._renames.pop(field, self._renames.pop(name, name))
 
     def _is_item(self, field: str) -> bool:
         return not self._whole_lists and self._job.model.each is not None and list_of(field) == self._job.model.each
@@ -97,7 +148,7 @@ class Labels:
     def _as_events(self, table: pa.Table, sought: Mapping[str, str]) -> pa.Table:
         schema, count, columns = arrow_schema(self._job.trigger), len(table), []
         for field in schema:
-            name = TIME if field.name == TIME else sought.get(field.name)
+            name = field.name if field.name in (TIME, ID) else sought.get(field.name)
             column = None if name is None else table[name].combine_chunks()
             if self._is_item(field.name):
                 items = pa.nulls(count, field.type.value_type) if column is None else column
@@ -111,9 +162,45 @@ class Labels:
         return pa.Table.from_arrays(columns, schema=schema)
 
 
+def _identifying_fields(job: Job) -> set[str]:
+    """Those besides the id and the time that may tell which event, or which item of it, a row stands for."""
+    model = job.model
+    return {
+        *model.key,
+        *model.carry,
+        *(path for path in job.trigger.fields if model.each and list_of(path) == model.each),
+    }
+
+
+def _read(whole: InputChunk, spec: SourceSpec) -> Rows:
+    """Rows that have no time column are kept, since their ids may stand for it."""
+    raw = whole.raw
+    if Objects(raw.columns.get).find(spec.time) is not None:
+        return RowReader(spec, quote_values=True).read(raw, LATEST_US)
+    times = pa.repeat(pa.scalar(0, TIMESTAMP), raw.count)
+    rows = RowReader(spec).read(replace(raw, columns={**raw.columns, spec.time: times}), LATEST_US)
+    return replace(rows, absent=rows.absent | {spec.time})
+
+
+def _findings(path: Path, whole: InputChunk, rows: Rows, spec: SourceSpec) -> Findings:
+    """On the spec's fields only: any other column is the labels' own, and may hold anything."""
+    findings = Findings(str(path))
+    misfits = {name: found for name, found in rows.misfits.items() if name in spec.fields}
+    findings.note_rows(whole, replace(rows, misfits=misfits), spec)
+    return findings
+
+
+def _numbered(events: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
+    """With their ROW, and without ids, by which they would be dropped as duplicates."""
+    if ID in events.column_names:
+        events = events.set_column(events.column_names.index(ID), ID, pa.nulls(len(events), pa.string()))
+    return events.append_column(ROW, pa.array(rows))
+
+
 def _names_sought(job: Job, renames: Mapping[str, str]) -> list[str]:
-    """Every name under which the labels may have the time or a field."""
-    fields = [job.trigger.time, *sorted(trigger_fields(job.feature_set, job.model))]
+    """Every name under which the labels may have the time, the id or a field."""
+    paths = trigger_fields(job.feature_set, job.model) | _identifying_fields(job)
+    fields = [job.trigger.time, *filter(None, [job.trigger.id]), *sorted(paths)]
     names = [name for field in fields for name in (field, field.replace("[]", ""), field.rpartition("[].")[2])]
     return [*names, *renames.values()]
 
@@ -141,7 +228,7 @@ def _holds_lists(job: Job, columns: Mapping[str, Values]) -> bool:
         first = next((value for value in python_values(columns[each][:100]) if value is not None), None)
         if isinstance(first, list) or (isinstance(first, str) and first.startswith("[")):
             return True
-    if any(node.op.startswith("list_") and list_of(node.params.path) == each for node in job.nodes):
+    if job.reads_whole_list:
         raise F3Error(f"a feature reads the whole list {each!r}; give the labels a column that holds it")
     return False
 
@@ -150,11 +237,15 @@ def _joined(chunks: list[InputChunk]) -> InputChunk:
     columns: dict[str, Values] = {}
     for name in dict.fromkeys(name for chunk in chunks for name in chunk.raw.columns):
         parts = [chunk.raw.columns.get(name, [None] * chunk.raw.count) for chunk in chunks if chunk.raw.count]
-        parts = [part if isinstance(part, list) else plain_array(part) for part in parts]
+        parts = list(map(_plain_part, parts))
         if parts and all(not isinstance(part, list) and part.type == parts[0].type for part in parts):  # type: ignore[union-attr]
             columns[name] = pa.concat_arrays(parts)
         else:
-            columns[name] = [value for part in parts for value in python_values(part)]
+            columns[name] = [
+                value
+                for part in parts
+                for value in (part.to_pylist() if _is_decimal(part) else python_values(part))  # type: ignore[union-attr]
+            ]
     rejects: dict[int, str] = {}
     count = 0
     for chunk in chunks:
@@ -165,6 +256,15 @@ def _joined(chunks: list[InputChunk]) -> InputChunk:
     return InputChunk(
         RawEvents(count, columns, rejects), numbers, list(columns), skipped, delimiter=chunks[0].delimiter
     )
+
+
+def _is_decimal(values: Values) -> bool:
+    return not isinstance(values, list) and bool(pa.types.is_decimal(values.type))
+
+
+def _plain_part(values: Values) -> Values:
+    """Decimals are left as they are, since their plain form is text."""
+    return values if isinstance(values, list) or _is_decimal(values) else plain_array(values)
 
 
 def _kept_column(values: Values, rows: NDArray[np.int64], is_text: bool) -> pa.Array:

@@ -32,6 +32,7 @@ class Sorter:
         self._column, self._sequence, self._folder = column, sequence, folder
         self._held: list[pa.Table] = []
         self._held_bytes = 0
+        self._is_held_sorted = False
         self._blocks: list[_Block] = []
         self._file: IO[bytes] | None = None
         self._last: int | None = None
@@ -59,10 +60,11 @@ class Sorter:
             self._spill()
 
     def sorted(self) -> Iterator[pa.Table]:
-        """Call once, after the last `add`."""
+        """Call after the last `add`, as often as needed."""
         if self._file is None:
-            if self._held:
-                yield self._sorted_run()
+            if self._held and not self._is_held_sorted:
+                self._held, self._is_held_sorted = [self._sorted_run()], True
+            yield from self._held
             return
         if self._held:
             self._spill()

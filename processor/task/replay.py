@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.graph.schema import TIME, SourceSpec
-from f3.planner.batches import Batch, Events, Vectors
+from f3.planner.batches import Batch, Events, Ints, Vectors
 from f3.planner.compile.plan import build_plan
 from f3.planner.runtime.engine import Engine
 from f3.planner.state.dedupe import SeenIds
 from f3.processor.progress_callback import Advance, unwatched
 
 ROW = "$row"  # int64: an event's place in its input.
+_IS_LABEL = "$is_label"
 MAX_COLUMN_GROUPS = 4  # Few models have keys for more.
 
 
@@ -30,13 +31,41 @@ class Input(Protocol):
 
 
 @dataclass(eq=False)
-class _TableInput:
+class TableInput:
+    """Events in memory, in any order, each with its ROW."""
+
     spec: SourceSpec
     table: pa.Table
 
     def in_time_order(self) -> Iterator[pa.Table]:
         if len(self.table):
-            yield self.table.append_column(ROW, pa.array(np.arange(len(self.table)))).sort_by(TIME).combine_chunks()
+            yield self.table.sort_by(TIME).combine_chunks()
+
+
+@dataclass(frozen=True, slots=True)
+class LabelledRows:
+    """Labelled rows in the form of the triggering source's events, each with its ROW and with no id."""
+
+    matched: pa.Table  # Those that are events of the source. Each comes right after its event, so it sees the same.
+    positions: Ints  # Those events' places in the source's `in_time_order`, ascending.
+    others: Input  # These come after the table rows of their instant, and before its events.
+
+
+@dataclass(eq=False)
+class _WithMatchedRows:
+    spec: SourceSpec
+    events: Input
+    labels: LabelledRows
+
+    def in_time_order(self) -> Iterator[pa.Table]:
+        start, positions = 0, self.labels.positions
+        for table in self.events.in_time_order():
+            first, end = np.searchsorted(positions, [start, start + len(table)])
+            places = np.concatenate([np.arange(start, start + len(table)), positions[first:end]])
+            order = np.argsort(places, kind="stable")
+            both = pa.concat_tables([table, self.labels.matched[first:end]]).take(order) if first < end else table
+            yield both.append_column(_IS_LABEL, pa.array(order >= len(table)))
+            start += len(table)
 
 
 def run_tables(
@@ -48,24 +77,33 @@ def run_tables(
     `Vectors.events` has a ROW column: each event's row in its table.
     """
     histories = {
-        t: _TableInput(feature_set.sources[t], table) for t, table in tables.items() if t in feature_set.sources
+        topic: TableInput(feature_set.sources[topic], table.append_column(ROW, pa.array(np.arange(len(table)))))
+        for topic, table in tables.items()
+        if topic in feature_set.sources
     }
     return Replay(feature_set, histories).vectors(column_major)
 
 
 class Replay:
-    """Given `labels`, only their rows trigger. They do not count, and see no event of their own instant."""
+    """Given `labels`, only their rows trigger vectors, and they count in no window."""
 
-    def __init__(self, feature_set: FeatureSet, histories: Mapping[str, Input], labels: Input | None = None) -> None:
+    def __init__(
+        self, feature_set: FeatureSet, histories: Mapping[str, Input], labels: LabelledRows | None = None
+    ) -> None:
         self._feature_set, self._labels = feature_set, labels
-        self._inputs = [] if labels is None else [labels]
-        self._inputs += [histories[topic] for topic in feature_set.topics_in_tie_order() if topic in histories]
-        self._seen = {history: SeenIds(history.spec) for history in histories.values() if history.spec.id is not None}
+        inputs = dict(histories)
+        if labels is not None and len(labels.matched):
+            spec = labels.others.spec
+            inputs[spec.topic] = _WithMatchedRows(spec, histories[spec.topic], labels)
+        self._inputs = [inputs[topic] for topic in feature_set.topics_in_tie_order() if topic in inputs]
+        self._seen = {history: SeenIds(history.spec) for history in self._inputs if history.spec.id is not None}
+        if labels is not None:
+            self._inputs.insert(sum(history.spec.key is not None for history in self._inputs), labels.others)
         self._placed = 0
         self.duplicates = 0
 
     def vectors(self, column_major: bool, advance: Advance = unwatched) -> Iterator[Vectors]:
-        """Advances by events."""
+        """Tells `advance` how many events each step took."""
         plan = build_plan(self._feature_set, column_groups=MAX_COLUMN_GROUPS if column_major else 1)
         engine = Engine(plan, column_major, threads=min(pa.cpu_count(), MAX_COLUMN_GROUPS))
         watermark_us = None
@@ -99,18 +137,20 @@ class Replay:
             if self._labels is None:
                 batch[topic] = Events(table, places)
                 continue
-            triggers = np.full(len(table), history is self._labels)
-            if topic in batch:  # The labels came first, and stand for events of this topic.
-                places = np.concatenate([batch[topic].seq, places])
+            triggers = np.full(len(table), history is self._labels.others)
+            if isinstance(history, _WithMatchedRows):
+                table, triggers = table.drop_columns(_IS_LABEL), table[_IS_LABEL].to_numpy()
+            if others := batch.get(topic):  # The unmatched rows, which came first and go under the same topic.
+                places = np.concatenate([others.seq, places])
                 rising = np.argsort(places)
-                triggers = rising < len(batch[topic].seq)
-                table, places = pa.concat_tables([batch[topic].table, table]).take(rising), places[rising]
+                triggers = np.concatenate([np.ones(len(others.seq), bool), triggers])[rising]
+                table, places = pa.concat_tables([others.table, table]).take(rising), places[rising]
             batch[topic] = Events(table, places, triggers, ~triggers)
         return batch
 
 
 def _merged_by_time(inputs: list[Iterator[pa.Table]]) -> Iterator[tuple[dict[int, pa.Table], int]]:
-    """Rows of the inputs, by input, that no later row comes before; and the time that they reach.
+    """Merges sorted inputs in steps. Each step gives the next rows of each input, and the time that it reaches.
 
     Of rows with equal times, those of an earlier input come first.
     """

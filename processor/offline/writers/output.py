@@ -136,7 +136,8 @@ class _JsonWriter(_Writer):
         self._names = pa.array([orjson.dumps(name) + b":" for name in schema.names[self._leading :]], pa.large_binary())
 
     def _write_text(self, batch: pa.RecordBatch) -> None:
-        heads = json_rows(dict(zip(batch.schema.names[: self._leading], batch.columns, strict=False)), len(batch))
+        leading = map(_decimals_as_numbers, batch.columns[: self._leading])
+        heads = json_rows(dict(zip(batch.schema.names, leading, strict=False)), len(batch))
         vectors = np.column_stack([column.to_numpy() for column in batch.columns[self._leading :]])
         width = len(self._names)
         # Without its opening bracket, each number has one byte after it. That of a row's last closes the object.
@@ -147,6 +148,12 @@ class _JsonWriter(_Writer):
         starts = pa.array([head[:-1] + b"," for head in heads], pa.large_binary())
         lines = concatenate([starts, cut(members, ends[::width]), pa.scalar(b"\n", pa.large_binary())])
         self._stream.write(contents(lines)[0])
+
+
+def _decimals_as_numbers(column: pa.Array) -> "pa.Array | list[orjson.Fragment]":
+    if not pa.types.is_decimal(column.type):
+        return column
+    return [orjson.Fragment(text or "null") for text in column.cast(pa.string()).to_pylist()]
 
 
 def _inert(column: pa.Array) -> pa.Array:

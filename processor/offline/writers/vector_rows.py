@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,6 @@ from f3.artifacts.graph.schema import ID, TIME, list_of
 from f3.planner.batches import Vectors
 from f3.processor.codecs.events.columns import TIMESTAMP, arrow_schema
 from f3.processor.codecs.events.limits import MAX_LIST_ITEMS
-from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.job import Job
 from f3.processor.offline.sorting import Sorter
 from f3.processor.offline.writers.stacking import TALL_ROWS, Matrix, stacked
@@ -21,10 +21,21 @@ from f3.processor.task.replay import ROW, Replay
 _SEQUENCE, _VALUES = "$sequence", "$values"
 
 
+class Triggers(Protocol):
+    """The events or labelled rows that vectors are made for."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def came_in_order(self) -> bool:
+        """Whether they are computed in the order of their input."""
+
+
 class VectorRows:
     """`leading` makes the columns before the features, from the triggering events: one for each row."""
 
-    def __init__(self, job: Job, triggers: SortedEvents, leading: Callable[[pa.Table], pa.Table] | None = None) -> None:
+    def __init__(self, job: Job, triggers: Triggers, leading: Callable[[pa.Table], pa.Table] | None = None) -> None:
         self._job, self._triggers = job, triggers
         self._columns = {} if leading else _event_columns(job)
         self._leading = leading or self._named

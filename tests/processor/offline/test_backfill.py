@@ -91,7 +91,9 @@ def test_a_shuffled_file_too_large_for_memory_gives_the_same_rows_in_its_own_ord
 
 
 @pytest.mark.parametrize(("seed", "suffix"), [(0, "csv"), (1, "jsonl"), (2, "parquet")])
-def test_a_labelled_row_sees_only_events_strictly_before_it(run, tmp_path, monkeypatch, seed, suffix):
+def test_a_labelled_row_that_is_no_trigger_sees_events_strictly_before_it_and_table_rows_up_to_it(
+    run, tmp_path, monkeypatch, seed, suffix
+):
     monkeypatch.setattr(history, "CHUNK_ROWS", 16)
     rng = random.Random(seed)
 
@@ -117,7 +119,8 @@ def test_a_labelled_row_sees_only_events_strictly_before_it(run, tmp_path, monke
     for label, row in zip(labels, table.to_pylist(), strict=True):
 
         def before(others, label=label):
-            earlier = (other for other in others if other["user"] == label["user"] and other["ts"] < label["ts"])
+            end = label["ts"] + (others is levels)
+            earlier = (other for other in others if other["user"] == label["user"] and other["ts"] < end)
             return sorted(earlier, key=lambda other: other["ts"])
 
         assert row["spend"] == sum(event["price"] for event in before(events) if event["ts"] > label["ts"] - 10)
