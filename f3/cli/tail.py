@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from f3.artifacts.errors import F3Error
 from f3.cli.options import Json, print_json, with_settings
 
 if TYPE_CHECKING:
@@ -39,19 +38,17 @@ def tail(
     from f3.processor.consumer.reader import Reader
 
     start: Any = "latest" if latest else "earliest"
-    with Reader(model, settings=settings, start=start) as reader:
+    with Reader(model, settings=settings, start=start, columns=column or None, missing="null") as reader:
         logging.basicConfig(format="f3: %(message)s")  # From here on, an outage is reported and ridden out.
         shown = None if as_json or column else FEATURES_SHOWN
-        for row, hidden in islice(_rows(reader, math.inf if timeout is None else timeout, column, shown), limit):
+        for row, hidden in islice(_rows(reader, math.inf if timeout is None else timeout, shown), limit):
             if as_json:
                 print_json(row)
             else:
                 typer.echo(_line(row) + (f"  (+{hidden} more)" if hidden else ""))
 
 
-def _rows(
-    reader: "Reader", timeout: float, columns: list[str] | None, shown: int | None
-) -> Iterator[tuple[dict[str, Any], int]]:
+def _rows(reader: "Reader", timeout: float, shown: int | None) -> Iterator[tuple[dict[str, Any], int]]:
     """Each row, with the number of features left out of it."""
     from f3.processor.consumer.backlog import UnreadableVector
 
@@ -63,10 +60,6 @@ def _rows(
             continue
         if not batch:
             return
-        try:
-            batch = batch.select(columns) if columns else batch
-        except F3Error as error:
-            raise F3Error(f"{error} (if the model gained it later, --latest skips the older vectors)") from None
         names = batch.names[:shown]
         carried = {path: field.to_pylist() for path, field in batch.carried.items()}
         for row, time in enumerate(batch.times.tolist()):

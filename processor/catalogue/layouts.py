@@ -59,6 +59,12 @@ class Layouts:
             self._catch_up()
         return self._parse(key) if key in self._stored else None
 
+    def any_has(self, column: str) -> bool:
+        """Whether the model has ever had this column. Raises F3Error if the topic cannot be read."""
+        self._catch_up()
+        likely = (key for key, stored in self._stored.items() if column.encode() in zlib.decompress(stored))
+        return any(column in self._parse(key).names for key in likely)
+
     def _catch_up(self) -> None:
         prefix, topic = f"{self._model}/".encode(), Topics(self._settings).layouts
         with suppress(MissingTopic), Follower(self._settings, topic, self._position) as follower:

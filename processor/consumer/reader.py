@@ -14,9 +14,9 @@ from f3.artifacts.errors import F3Error
 from f3.processor.catalogue.layouts import Layouts
 from f3.processor.codecs.vectors.batch import VectorBatch, column_numbers
 from f3.processor.consumer.backlog import Backlog
+from f3.processor.consumer.starts import TopicWatcher, commit_starts, stable_end
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import take
-from f3.processor.kafka.retrying import ADMIN_TIMEOUT_SECONDS
 from f3.processor.kafka.topics import Topics, partition_count
 from f3.processor.settings import Settings, load_settings
 
@@ -24,6 +24,7 @@ log = logging.getLogger("f3.reader")
 
 MAX_LIMIT = 1_000_000  # confluent-kafka's own.
 NEW_PARTITIONS_SECONDS = 30
+WATCHER_PATIENCE_SECONDS = 600  # It shares the consumer, and each of its requests times out far sooner.
 MOVED_ON = (
     KafkaError.REBALANCE_IN_PROGRESS,
     KafkaError.ILLEGAL_GENERATION,
@@ -37,8 +38,9 @@ class Reader:
 
     Readers with the same `group` share the partitions, and resume from the last `commit()`. With no
     group, a reader gets all vectors and remembers nothing. `start` applies where nothing has been committed.
-    `columns` selects and orders features by name, whatever the layout. A model that does not exist yet is
-    waited for. What is not given of the connection comes from `settings`, or else from `F3_*` variables.
+    `columns` selects and orders features by name, whatever the layout. Vectors that lack one of them raise
+    F3Error, unless `missing` says to give it as null or to skip them. A model that does not exist yet is waited
+    for. Connection options that are not given come from `settings`, or else from `F3_*` variables.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Reader:
         group: str | None = None,
         start: Literal["earliest", "latest"] = "earliest",
         columns: Sequence[str] | None = None,
+        missing: Literal["error", "null", "skip"] = "error",
         namespace: str | None = None,
         kafka_config: str | Path | None = None,
         kafka: Mapping[str, object] | None = None,
@@ -58,6 +61,8 @@ class Reader:
             raise F3Error(f"give Reader the model's name, not a {type(model).__name__}")
         if start not in ("earliest", "latest"):
             raise F3Error(f"start is 'earliest' or 'latest', not {start!r}")
+        if missing not in ("error", "null", "skip"):
+            raise F3Error(f"missing is 'error', 'null' or 'skip', not {missing!r}")
         given = {
             "bootstrap_servers": bootstrap_servers,
             "namespace": namespace,
@@ -67,11 +72,16 @@ class Reader:
         base = settings.model_dump(exclude_unset=True) if settings else {}
         self._settings = load_settings(**base | {name: value for name, value in given.items() if value})
         self.topic = Topics(self._settings).vectors(model)
-        self._model, self._group, self._columns = model, group, columns
+        self._model, self._group, self._columns, self._missing = model, group, columns, missing
+        self._layouts = Layouts(self._settings, model)
+        self._reported: set[str] = set()  # Columns that some vectors lacked.
         self._layout = Layout(model=model, model_version=0, names=tuple(columns or ()), features=())
-        self._accept(self._layout)
-        self._backlog = Backlog(Layouts(self._settings, model).get)
-        self._starts: dict[int, int] = {}
+        column_numbers(model, self._layout.names, columns or ())  # Refuses one name in place of a list.
+        self._backlog = Backlog(self._layouts.get)
+        self._starts: dict[int, int] = {}  # By partition, where to begin when it is assigned; by default its oldest.
+        self._ends_when_made: dict[int, int] = {}
+        self._shares_start = bool(group) and start == "latest"
+        self._watcher = TopicWatcher(self._count_partitions, self._commit_start)
         self._partitions = 0
         self._next_look = 0.0
         self._closed = False
@@ -93,7 +103,7 @@ class Reader:
         self._check_open()
         deadline = time.monotonic() + timeout
         fetched = False
-        while (batch := self._backlog.next_batch(limit, self._accept)) is None:
+        while (batch := self._next_batch(limit)) is None:
             left = max(deadline - time.monotonic(), 0)
             if fetched and not left:
                 batch = VectorBatch.empty(self._layout)
@@ -101,7 +111,7 @@ class Reader:
             self._fetch(limit, min(left, 0.1))
             fetched = True
         self._layout = batch.layout
-        return batch if self._columns is None else batch.select(self._columns)
+        return batch if self._columns is None else batch.select(self._columns, missing_as_null=True)
 
     def commit(self) -> bool:
         """Records that all batches read so far are done with, and waits for the broker.
@@ -127,9 +137,10 @@ class Reader:
         return True
 
     def close(self) -> None:
-        """Leaves the group. Commits nothing."""
+        """Leaves the group, without committing what has been read."""
         if not self._closed:
             self._closed = True
+            self._watcher.stop(WATCHER_PATIENCE_SECONDS)
             self._consumer.close()
 
     def __enter__(self) -> Self:
@@ -142,9 +153,30 @@ class Reader:
         if self._closed:
             raise F3Error("this reader is closed; use it inside its `with` block")
 
+    def _next_batch(self, limit: int) -> VectorBatch | None:
+        while (batch := self._backlog.next_batch(limit, self._accept)) is not None:
+            if self._missing != "skip" or not self._lacking(batch.layout):
+                break
+        return batch
+
+    def _lacking(self, layout: Layout) -> list[str]:
+        return sorted(set(self._columns).difference(layout.names)) if self._columns else []
+
     def _accept(self, layout: Layout) -> None:
-        if self._columns is not None:
-            column_numbers(self._model, layout.names, self._columns)
+        """Raises F3Error if the layout lacks a column, unless `missing` allows that and the name is no mistake."""
+        for name in self._lacking(layout):
+            if name in self._reported:
+                continue
+            if not self._layouts.any_has(name):
+                column_numbers(self._model, layout.names, [name])
+            lack = f"some vectors of {self._model!r} (version {layout.model_version}) have no column {name!r}"
+            if self._missing == "error":
+                raise F3Error(
+                    f"{lack}, and a rollback does not rewrite them; "
+                    "to read on, give the reader missing='null' or missing='skip'"
+                )
+            log.warning("%s; %s", lack, "skipping them" if self._missing == "skip" else "it is null in them")
+            self._reported.add(name)
 
     def _begin(self, start: str) -> None:
         count = partition_count(self._consumer, self._settings, self.topic)
@@ -153,21 +185,32 @@ class Reader:
             log.warning("waiting for the model %r: there is no topic %r yet; %s", self._model, self.topic, way_out)
         if start == "latest":  # Fixed now, so that nothing written while the group forms is missed.
             for partition in range(count):
-                place = TopicPartition(self.topic, partition)
-                try:
-                    self._starts[partition] = self._consumer.get_watermark_offsets(place, ADMIN_TIMEOUT_SECONDS)[1]
-                except KafkaException as error:
-                    raise clients.failure(self._settings, f"read topic {self.topic!r}", error) from None
+                self._ends_when_made[partition] = stable_end(self._consumer, self._settings, self.topic, partition)
+            self._starts = dict(self._ends_when_made)
         self._cover(count)
+        if self._shares_start and not count:
+            self._watcher.start()
 
     def _cover(self, count: int) -> None:
         """Starts reading the partitions below `count` that are new."""
         if self._group and count and not self._partitions:
+            self._watcher.stop(WATCHER_PATIENCE_SECONDS)
+            self._commit_start(count)
             self._consumer.subscribe([self.topic], self._assigned, self._revoked, self._revoked)
         elif not self._group and count > self._partitions:
             self._consumer.incremental_assign([self._start_of(new) for new in range(self._partitions, count)])
         self._partitions = max(self._partitions, count)
         self._next_look = time.monotonic() + (NEW_PARTITIONS_SECONDS if count else 0.05)
+
+    def _commit_start(self, count: int) -> None:
+        if self._shares_start:
+            starts = {partition: self._ends_when_made.get(partition, 0) for partition in range(count)}
+            commit_starts(self._consumer, self.topic, starts)
+
+    def _count_partitions(self) -> int:
+        with suppress(KafkaException):  # In an outage, the last count will do.
+            return len(self._consumer.list_topics(self.topic, timeout=0.5).topics[self.topic].partitions)
+        return self._partitions
 
     def _start_of(self, partition: int) -> TopicPartition:
         return TopicPartition(self.topic, partition, self._starts.get(partition, OFFSET_BEGINNING))
@@ -178,6 +221,9 @@ class Reader:
         return {p.partition: (p if p.offset >= 0 else self._start_of(p.partition)).offset for p in places}
 
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        if self._closed:  # Closing serves an assignment that was pending, and can no longer ask the broker.
+            return
+        self._commit_start(max([self._partitions, *(place.partition + 1 for place in partitions)]))
         committed = consumer.committed(partitions) if partitions else []
         for place in committed:
             if place.offset >= 0:
@@ -189,10 +235,7 @@ class Reader:
 
     def _fetch(self, limit: int, timeout: float) -> None:
         if time.monotonic() > self._next_look and not (self._group and self._partitions):
-            count = self._partitions
-            with suppress(KafkaException):  # An outage; the next look will do.
-                count = len(self._consumer.list_topics(self.topic, timeout=0.5).topics[self.topic].partitions)
-            self._cover(count)
+            self._cover(self._count_partitions())
         try:
             messages = take(self._consumer, limit, timeout)
         except KafkaException as error:
@@ -204,7 +247,7 @@ class Reader:
         self._report([message for message in messages if message.error()])
 
     def _report(self, notices: list[Any]) -> None:
-        """Raises for those of the client's errors that it will not get over by itself."""
+        """Raises F3Error for each error that the client does not recover from, and logs the others."""
         stopped = [notice.partition() for notice in notices if notice.error().code() == KafkaError._AUTO_OFFSET_RESET]
         if stopped:
             # Only a new assignment makes the client fetch those again.

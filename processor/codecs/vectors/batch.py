@@ -77,10 +77,13 @@ class VectorBatch:
             rows = slice(bounds[first], bounds[first + parts[first]])
             yield Event(ids[first], read_key(self._keys[first]), times[first], rows)
 
-    def select(self, names: Sequence[str]) -> Self:
-        """The batch with only these columns, in this order. Raises F3Error if one is missing."""
-        selected = copy(self)
-        selected.values = self.values[:, column_numbers(self.layout.model, self.names, names)]
+    def select(self, names: Sequence[str], missing_as_null: bool = False) -> Self:
+        """The batch with only these columns, in this order. A missing one raises F3Error, or else is null."""
+        selected, values, known = copy(self), self.values, self.names
+        if missing_as_null and (missing := set(names).difference(known)):
+            values = np.pad(values, ((0, 0), (0, len(missing))), constant_values=np.nan)
+            known = (*known, *missing)
+        selected.values = values[:, column_numbers(self.layout.model, known, names)]
         selected.names = tuple(names)
         return selected
 

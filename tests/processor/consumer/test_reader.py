@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from confluent_kafka import TopicPartition
+from confluent_kafka import Consumer, TopicPartition
 from confluent_kafka.admin import NewPartitions
 
 import f3
@@ -50,11 +51,25 @@ def test_selected_columns_follow_their_names_across_layouts_and_a_missing_one_lo
         send_numbers(settings, layout, [number], partition=0)
     with f3.Reader("ranker", settings=settings, group=settings.namespace, columns=["ctr", "clicks"]) as reader:
         assert [batch.values.tolist() for batch in read_events(reader, 2)] == [[[0.25, 0]], [[1.25, 1.5]]]
-        with pytest.raises(f3.F3Error, match="no column 'ctr'; did you mean 'ctr_7d'"):
+        with pytest.raises(f3.F3Error, match=r"no column 'ctr'.*missing='null' or missing='skip'"):
             reader.read(timeout=PATIENCE_SECONDS)
         reader.commit()
     with f3.Reader("ranker", settings=settings, group=settings.namespace) as reader:
         assert numbers_in(read_events(reader, 1)) == [2]
+
+
+@pytest.mark.parametrize(("missing", "expected"), [("null", [0.25, np.nan, 2.25]), ("skip", [0.25, 2.25])])
+def test_a_reader_can_get_past_vectors_that_lack_a_column_but_never_past_a_misspelt_one(settings, missing, expected):
+    for number, layout in enumerate([OLD, layout_of("clicks"), OLD]):
+        send_numbers(settings, layout, [number], partition=0)
+    with f3.Reader("ranker", settings=settings, columns=["ctr", "clicks"], missing=missing) as reader:
+        values = np.concatenate([batch.values for batch in read_events(reader, len(expected))])
+    np.testing.assert_equal(values[:, 0], expected)
+    assert values[:, 1].tolist() == ([0, 1, 2] if missing == "null" else [0, 2])
+    with f3.Reader("ranker", settings=settings, columns=["ctrr"], missing=missing) as reader:
+        for _ in range(2):
+            with pytest.raises(f3.F3Error, match="no column 'ctrr'; did you mean 'ctr'"):
+                reader.read(timeout=PATIENCE_SECONDS)
 
 
 def test_a_group_resumes_after_what_was_returned_and_committed_not_after_what_was_fetched(settings):
@@ -169,6 +184,7 @@ def test_misuse_is_explained(settings):
         ({"model": "a/b"}, "not a model's name"),
         ({"model": OLD}, "model's name"),
         ({"model": "ranker", "start": "newest"}, "'earliest' or 'latest'"),
+        ({"model": "ranker", "missing": "drop"}, "'null' or 'skip'"),
         ({"model": "ranker", "columns": "ctr"}, "as a list"),
         ({"model": "ranker", "kafka": {"isolation.level": "read_uncommitted"}}, "guarantees"),
     ]:
@@ -204,5 +220,50 @@ def test_tail_prints_lines_for_people_and_json_for_programs(settings, cli):
         "carry": {"ad": 7},
         "features": {"b": None, "a": 0.1},
     }
-    assert "--latest" in cli.run("tail", "ranker", "-c", "newer", code=1).stderr
+    assert "no column 'newer'" in cli.run("tail", "ranker", "-c", "newer", code=1).stderr
     assert Topics(settings).vectors("rnaker") in cli.run("tail", "rnaker", "--timeout", 0.1).stderr
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_latest_includes_a_transaction_that_was_open_when_the_reader_was_made(settings, grouped):
+    send_numbers(settings, OLD, [0], partition=0)
+    producer = clients.producer(settings, {"transactional.id": settings.namespace})
+    producer.init_transactions()
+    producer.begin_transaction()
+    send_numbers(settings, OLD, [1], producer=producer, partition=0)
+    with f3.Reader("ranker", settings=settings, group=grouped and settings.namespace, start="latest") as reader:
+        send_numbers(settings, OLD, [2], producer=producer, partition=0)
+        producer.commit_transaction()
+        assert numbers_in(read_events(reader, 2)) == [1, 2]
+
+
+@pytest.mark.parametrize("topic_exists", [False, True])
+@pytest.mark.parametrize("first_has_joined", [False, True])
+def test_latest_misses_nothing_when_partitions_move_before_the_first_commit(settings, topic_exists, first_has_joined):
+    options = {"settings": settings, "group": settings.namespace, "start": "latest"}
+    if topic_exists:
+        send_numbers(settings, OLD, range(10))
+    with f3.Reader("ranker", **options) as first:
+        send_numbers(settings, OLD, range(10, 30))
+        if first_has_joined:
+            read_events(first, 1, limit=1)
+        elif not topic_exists:  # The reader takes a moment to notice the topic.
+            with closing(clients.consumer(settings, {"group.id": settings.namespace})) as other:
+                wait_until(lambda: other.committed([TopicPartition(first.topic, 0)])[0].offset >= 0)
+        second = f3.Reader("ranker", **options)
+    with second:
+        assert numbers_in(read_events(second, 20, timeout=10)) == list(range(10, 30))
+
+
+def test_latest_waits_out_a_leader_that_does_not_know_its_end_yet(settings, monkeypatch):
+    class JustElected(Consumer):
+        answers = [(-1, -1), None]
+
+        def get_watermark_offsets(self, *arguments):
+            return self.answers.pop() if self.answers else super().get_watermark_offsets(*arguments)
+
+    send_numbers(settings, OLD, range(20))
+    monkeypatch.setattr(clients, "Consumer", JustElected)
+    with f3.Reader("ranker", settings=settings, start="latest") as reader:
+        send_numbers(settings, OLD, range(20, 30))
+        assert numbers_in(read_events(reader, 10, timeout=10)) == list(range(20, 30))
