@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from f3.artifacts.graph.schema import Record
 
 REPORT_EVERY_SECONDS = 2.0  # And at once when its plan changes.
@@ -28,6 +30,8 @@ class WorkerReport(Record):
     # Every record of the artifact topic below this offset is in that plan, superseded, set aside, or warming.
     catalogue_offset: int
     warming: tuple[str, ...] = ()  # The labels ("name@3") of features and models that wait for their history.
+    # Why, by label, for versions that wait until their windows are whole, and features that are null until then.
+    cold: dict[str, str] = Field(default={}, exclude_if=lambda cold: not cold)
     features: int
     shards: tuple[int, ...]
     lag_events: int

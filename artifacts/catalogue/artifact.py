@@ -52,6 +52,8 @@ class Release(Record):
     restores: int | None = None  # A rollback: this version repeats that one.
     retires: bool = False  # From this version on, the name is not served.
     accepted: Note | None = None  # The shift in values that its author accepted.
+    # Models switch to this version of a feature at once, even if it is null for want of history.
+    accepts_cold: bool = Field(default=False, exclude_if=lambda accepts: not accepts)
 
 
 class _Artifact(Record):
@@ -68,6 +70,10 @@ class _Artifact(Record):
     @cached_property
     def label(self) -> str:
         return f"{self.name}@{self.version}"
+
+    @property
+    def accepts_cold(self) -> bool:
+        return self.release is not None and self.release.accepts_cold
 
     @cached_property
     def digest(self) -> str:

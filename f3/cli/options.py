@@ -19,6 +19,7 @@ def _checked_topic(name: str) -> str:
 
 
 NewTopic = Annotated[str, typer.Option(callback=_checked_topic, help="Created if it is missing.")]
+Timeout = Annotated[float, typer.Option(min=0, help="How many seconds to wait for the workers to switch.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 

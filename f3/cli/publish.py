@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from f3.cli.collecting import short_lived
-from f3.cli.options import Json, print_json, with_settings
+from f3.cli.options import Json, Timeout, print_json, with_settings
 from f3.cli.tables import plain
 
 if TYPE_CHECKING:
+    from f3.processor.releases.commands.status import NameStatus
     from f3.processor.releases.records import Verdict
     from f3.processor.settings import Settings
 
@@ -35,9 +36,14 @@ def publish(
         str | None,
         typer.Option(metavar="REASON", help="Release changes that fail the shadow run, and record this reason."),
     ] = None,
+    accept_cold: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Serve this feature at once, even if it lacks history; may be repeated."),
+    ] = None,
+    timeout: Timeout = 120,
     as_json: Json = False,
 ) -> None:
-    """Release each feature and model on its own, and wait for the verdicts.
+    """Release each feature and model on its own, and wait until the running workers serve them.
 
     Exits with 1 if any was rejected or has to wait. Needs nothing else running but Kafka.
     """
@@ -62,16 +68,46 @@ def publish(
         upgrade=upgrade or (),
         revert=revert or (),
         accept_shift=accept_shift,
+        accept_cold=accept_cold or (),
         on_verdict=show,
         on_slow_trial=lambda: typer.echo(SLOW_TRIAL, err=True),
     )
     counts = Counter(verdict.outcome for verdict in verdicts)
+    if not as_json:
+        typer.echo(", ".join(f"{count:,} {outcome}" for outcome, count in sorted(counts.items())))
+    not_live = _await_workers(settings, verdicts, timeout)
     if as_json:
         shown_fields = {"name", "outcome", "version", "reason", "notes", "figures"}
-        print_json({"counts": counts, "verdicts": [verdict.model_dump(include=shown_fields) for verdict in verdicts]})
+        print_json(
+            {
+                "counts": counts,
+                "verdicts": [verdict.model_dump(include=shown_fields) for verdict in verdicts],
+                "not_live": [{"name": one.name, "state": one.state, "reason": one.reason} for one in not_live],
+            }
+        )
     else:
-        typer.echo(", ".join(f"{count:,} {outcome}" for outcome, count in sorted(counts.items())))
+        for one in not_live[:MAX_PASSES_SHOWN]:
+            typer.echo(plain(f"{one.state:<9} {one.name}: {one.reason}"))
+        if len(not_live) > MAX_PASSES_SHOWN:
+            typer.echo(f"and {len(not_live) - MAX_PASSES_SHOWN:,} more; see f3 status")
     raise typer.Exit(0 if all(verdict.ok for verdict in verdicts) else 1)
+
+
+def _await_workers(settings: "Settings", verdicts: list["Verdict"], timeout: float) -> list["NameStatus"]:
+    """Returns the status of those that passed and are still not simply live."""
+    from f3.processor.releases.commands.workers import NotSwitched, await_release
+
+    passed = [verdict for verdict in verdicts if verdict.ok]
+    try:
+        if not await_release(settings, {f"{verdict.name}@{verdict.version}" for verdict in passed}, timeout):
+            return []
+    except NotSwitched as error:
+        typer.echo(plain(f"f3: {error}"), err=True)
+    from f3.processor.releases.commands.status import read_status
+
+    names = read_status(settings).names
+    found = (names[verdict.name] for verdict in passed if verdict.name in names)
+    return [one for one in found if one.state != "live" or one.reason]
 
 
 def _lines(verdict: "Verdict") -> list[str]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from f3.cli.collecting import short_lived
-from f3.cli.options import Json, print_json, with_settings
+from f3.cli.options import Json, Timeout, print_json, with_settings
 from f3.cli.tables import plain
 
 if TYPE_CHECKING:
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from f3.processor.settings import Settings
 
 Name = Annotated[str, typer.Argument(help="A feature or model.")]
-Timeout = Annotated[float, typer.Option(min=0, help="How many seconds to wait for the workers to switch.")]
 
 
 @with_settings
@@ -22,6 +21,9 @@ def rollback(
     settings: "Settings",
     name: Name,
     to: Annotated[int | None, typer.Option(min=1, help="The version to restore; by default, the one before.")] = None,
+    accept_cold: Annotated[
+        bool, typer.Option("--accept-cold", help="Serve the feature at once, even if it is null for want of history.")
+    ] = False,
     timeout: Timeout = 120,
     as_json: Json = False,
 ) -> None:
@@ -31,7 +33,7 @@ def rollback(
     """
     from f3.processor.releases.commands import rollbacks
 
-    change = rollbacks.rollback(settings, name, to)
+    change = rollbacks.rollback(settings, name, to, accept_cold)
     restored, *moved = change.artifacts
     restores = restored.release.restores if restored.release else None
     lines = [f"{restored.label} is live, and repeats version {restores}"]
@@ -67,9 +69,15 @@ def _report(
     for line in lines if json is None else ():
         typer.echo(plain(line))
     labels = [artifact.label for artifact in change.artifacts]
-    workers = [report.worker for report in await_switch(settings, change.offset, timeout, labels)]
+    reports = await_switch(settings, change.offset, timeout, labels)
+    workers = [report.worker for report in reports]
+    cold = {label: report.cold[label] for report in reports for label in labels if label in report.cold}
     if json is not None:
         version = change.artifacts[0].version if change.artifacts else None
-        print_json({"name": name, "version": version, **json, "withdrawn": change.withdrawn, "workers": workers})
+        outcome = {"withdrawn": change.withdrawn, "workers": workers, "cold": cold}
+        print_json({"name": name, "version": version, **json, **outcome})
+    elif cold:
+        for label, reason in cold.items():
+            typer.echo(plain(f"{label} lacks history: {reason}"))
     elif change.artifacts:
         typer.echo(f"workers that have switched: {len(workers)}" if workers else "no worker is running")

@@ -35,6 +35,8 @@ class Request(Record):
     upgrade: tuple[Name, ...] = ()  # A model's pins that move to the live version.
     revert: bool = False  # It may repeat an older version.
     accept: Note | None = None  # Why its values may shift.
+    # Those of its features (for a feature, itself) that may be null for want of history.
+    accept_cold: tuple[Name, ...] = Field(default=(), exclude_if=lambda names: not names)
 
 
 class Figures(Record):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -33,7 +34,6 @@ class _Batch:
     artifacts: list[tuple[bytes, bytes]] = field(default_factory=list)
     queue: list[KeyValue] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
-    with_models_to_come: set[str] = field(default_factory=set)  # Submissions.
     kind: str | None = None  # Features and models bear on each other's reviews; a registration, on all.
 
     def takes(self, kind: str) -> bool:
@@ -93,8 +93,19 @@ class Releaser:
         self._has_news = bool(batch.queue)
         if not batch.queue:
             return []
-        model_follows = any(verdict.submission in batch.with_models_to_come for verdict in batch.verdicts)
-        return batch.verdicts if self._writer.commit(batch.artifacts, batch.queue, model_follows) else []
+        return batch.verdicts if self._writer.commit(batch.artifacts, batch.queue, self._models_to_come(batch)) else []
+
+    def _models_to_come(self, batch: _Batch) -> list[str]:
+        """The models of the batch's publishes that stay queued after it, except those that wait for a feature."""
+        decided = {(one.submission, one.name) for one in batch.verdicts if one.outcome != "checking"}
+        submissions = {submission for submission, _ in decided}
+        names = []
+        for ticket in self._writer.queue.tickets.values() if batch.artifacts else ():
+            if ticket.submission in submissions and (ticket.submission, ticket.name) not in decided:
+                with suppress(InvalidArtifact):
+                    if not ticket.is_waiting and ticket.request.artifact.kind == "model":
+                        names.append(ticket.name)
+        return names
 
     def _due(self) -> list[Ticket]:
         """The requests that nothing holds up. Those for one name go in the order in which they came."""
@@ -148,7 +159,6 @@ class Releaser:
         """None if there is nothing to say yet."""
         request = ticket.request
         if isinstance(request.artifact, ModelArtifact) and self._follows_its_features(ticket, request.artifact):
-            batch.with_models_to_come.add(ticket.submission)
             return None
         review = reviewer.review(request, self._writer.queue.declared(request))
         findings = self._checks.findings(ticket, review, self._rank(ticket))
@@ -174,7 +184,12 @@ class Releaser:
         else:
             shifts = [figures for figures in findings.figures if figures.complaints]
             notes += [f"accepted: {_complaint(figures)}" for figures in shifts[:MAX_FIGURES]]
-            release = Release(at_ms=now_ms(), by=request.by, accepted=request.accept if shifts else None)
+            release = Release(
+                at_ms=now_ms(),
+                by=request.by,
+                accepted=request.accept if shifts else None,
+                accepts_cold=ticket.name in request.accept_cold,
+            )
             version = serving.catalogue.next_version(ticket.name)
             records.append(record_of(review.artifact.revised(version=version, release=release)))
             if len(records[-1][1]) > MAX_ARTIFACT_BYTES:

@@ -12,12 +12,8 @@ from f3.artifacts.dsl.loading import load
 from f3.artifacts.dsl.local import local_feature_set
 from f3.artifacts.dsl.windows import Keyed, Window
 from f3.artifacts.graph.operations import OPERATIONS
-from f3.processor.kafka.reading import Follower
-from f3.processor.kafka.topics import Topics
-from f3.processor.releases.commands.workers import await_switch
 from tests.support.pages import blocks
 from tests.support.processes import ROOT
-from tests.support.waiting import PATIENCE_SECONDS
 
 REFERENCE, TUTORIAL = ((ROOT / "docs" / name).read_text("utf-8") for name in ("features.md", "tutorial.md"))
 
@@ -68,7 +64,4 @@ def test_the_tutorial_goes_as_it_says(cli, settings, tmp_path):
                 worker = cli.start(*arguments[:-1], env={"F3_METRICS_PORT": 0})
             else:
                 assert_prints(cli.run(*arguments, code=int("rejected" in expected)).stdout, expected)
-            if worker and arguments[0] == "publish":  # A person is slower than the switch.
-                with Follower(settings, Topics(settings).artifacts) as follower:
-                    await_switch(settings, follower.end_offset(), PATIENCE_SECONDS, ["feed@2"])
     assert worker.stop() == 0

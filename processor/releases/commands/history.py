@@ -45,6 +45,8 @@ def _entry(before: Artifact | None, artifact: Artifact) -> Entry:
         change = "new"
     else:
         change = _difference(before, artifact)
+    if release.accepts_cold:
+        change = "may start cold" if change == "no change" else f"{change}; may start cold"
     at = datetime.fromtimestamp(release.at_ms / 1000, UTC)
     return Entry(artifact.name, artifact.kind, artifact.version, at, release.by, change, release.accepted)
 

@@ -32,9 +32,8 @@ from f3.processor.releases.records import (
 )
 from f3.processor.settings import Settings
 
-if (
-    TYPE_CHECKING
-):  # With a service at work, a publish needs no catalogue writer, and loading one takes as long as a verdict.
+# With a service at work, a publish needs no catalogue writer, and importing one takes as long as a verdict.
+if TYPE_CHECKING:
     from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 
 # Beyond this many, reading the catalogue is cheaper than queueing what it holds already.
@@ -50,6 +49,7 @@ def publish(
     upgrade: Collection[str] = (),
     revert: Collection[str] = (),
     accept_shift: str | None = None,
+    accept_cold: Collection[str] = (),
     on_verdict: Callable[[Verdict], None] = lambda verdict: None,
     on_slow_trial: Callable[[], None] = lambda: None,
 ) -> list[Verdict]:
@@ -58,13 +58,15 @@ def publish(
     `on_verdict` hears each as it comes, and "checking" ones too. `on_slow_trial` is called at most once.
     Raises F3Error if Kafka fails; what has been queued by then stays queued.
     """
-    drafts = _requests(compiled, set(upgrade), set(revert), accept_shift)
+    drafts = _requests(compiled, set(upgrade), set(revert), accept_shift, set(accept_cold))
     with gc_paused(), ExitStack() as stack:
         submission = _Submission(settings, stack, on_verdict, on_slow_trial)
         return submission.run(compiled, drafts)
 
 
-def _requests(compiled: Compiled, upgrade: set[str], revert: set[str], accept: str | None) -> dict[str, Request]:
+def _requests(
+    compiled: Compiled, upgrade: set[str], revert: set[str], accept: str | None, cold: set[str]
+) -> dict[str, Request]:
     """Features first, so that a model finds them queued."""
     artifacts: dict[str, Artifact] = {**compiled.features, **compiled.models}
     if not artifacts and not compiled.problems:
@@ -74,7 +76,7 @@ def _requests(compiled: Compiled, upgrade: set[str], revert: set[str], accept: s
     if accept is not None and not 0 < len(accept.strip()) <= len(accept) <= MAX_REASON_LENGTH:
         raise F3Error(f"--accept-shift takes the reason, in up to {MAX_REASON_LENGTH:,} characters")
     listed = {
-        name: {pinned_name(pin) for pin in model.features or () if "@" not in pin} if upgrade else set()
+        name: {pinned_name(pin) for pin in model.features or () if "@" not in pin} if upgrade or cold else set()
         for name, model in compiled.models.items()
     }
     movable = set[str]().union(*listed.values())
@@ -82,6 +84,9 @@ def _requests(compiled: Compiled, upgrade: set[str], revert: set[str], accept: s
         raise F3Error(f"no model in these files lists {name!r} without a version; {choose_from(name, movable)}")
     for name in sorted(revert - compiled.places.keys()):
         raise F3Error(f"these files define no {name!r} to revert; {choose_from(name, compiled.places)}")
+    features = compiled.places.keys() - compiled.models.keys()
+    for name in sorted(cold - features):
+        raise F3Error(f"these files define no feature {name!r} for --accept-cold; {choose_from(name, features)}")
     by, digests = author(), {spec: "" for specs in compiled.declared.values() for spec in specs}
     digests = {spec: _digest_of(spec) for spec in digests}
     return {
@@ -92,6 +97,7 @@ def _requests(compiled: Compiled, upgrade: set[str], revert: set[str], accept: s
             upgrade=tuple(sorted(upgrade & listed[name])) if name in listed else (),
             revert=name in revert,
             accept=accept,
+            accept_cold=tuple(sorted(cold & listed.get(name, {name}))),
         )
         for name, artifact in artifacts.items()
     }

@@ -30,13 +30,15 @@ class Change:
     offset: int = 0  # A worker that has read the artifact topic up to here has it all.
 
 
-def rollback(settings: Settings, name: str, to: int | None = None) -> Change:
+def rollback(settings: Settings, name: str, to: int | None = None, accept_cold: bool = False) -> Change:
     """Makes an earlier version live again: by default, the one before. Does not wait for workers."""
 
     def decide(writer: CatalogueWriter) -> Change:
         serving = writer.serving
-        target = _target(serving, name, to)
-        release = Release(at_ms=now_ms(), by=author(), restores=target.version)
+        target = _target(serving, name, to, accept_cold)
+        if accept_cold and isinstance(target, ModelArtifact):
+            raise F3Error(f"--accept-cold is for features, and {name} is a model; roll it back without")
+        release = Release(at_ms=now_ms(), by=author(), restores=target.version, accepts_cold=accept_cold)
         restored = target.revised(version=serving.catalogue.next_version(name), release=release)
         try:
             if isinstance(restored, FeatureArtifact):
@@ -108,7 +110,7 @@ def _was_written(writer: CatalogueWriter, change: Change) -> bool:
     return any(written and written.release == one.release for one, written in found)
 
 
-def _target(serving: LiveCatalogue, name: str, to: int | None) -> Artifact:
+def _target(serving: LiveCatalogue, name: str, to: int | None, accept_cold: bool) -> Artifact:
     versions = {version.version: version for version in serving.versions(name)}
     if not versions:
         raise unknown_name(name, serving.catalogue.versions)
@@ -121,6 +123,8 @@ def _target(serving: LiveCatalogue, name: str, to: int | None) -> Artifact:
         earlier = [number for number in versions if origin is None or number < origin.version]
         if current:  # Nor to what a rollback of one of a model's features undid.
             earlier = [number for number in earlier if not _pins_what_was_undone(serving, versions[number])]
+        if current and current.accepts_cold:  # Nor to the version that it repeats.
+            earlier = [number for number in earlier if not same_content(current, versions[number])]
         to = max(earlier, default=None)
         if to is None:
             way_out = "name one with --to, or use f3 retire" if len(versions) > 1 else "f3 retire stops serving it"
@@ -129,7 +133,7 @@ def _target(serving: LiveCatalogue, name: str, to: int | None) -> Artifact:
         raise F3Error(f"{name} has no version {to} to go back to; see f3 history {name}")
     if current and current.kind != versions[to].kind:
         raise F3Error(f"{name} is a {current.kind} now, and version {to} was not; see f3 history {name}")
-    if current and same_content(current, versions[to]):
+    if current and same_content(current, versions[to]) and (current.accepts_cold or not accept_cold):
         raise F3Error(f"version {current.version} of {name} is live, and equals version {to}; see f3 history {name}")
     return versions[to]
 

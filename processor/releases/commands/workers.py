@@ -24,18 +24,46 @@ def is_running(report: WorkerReport) -> bool:
     return now_ms() - report.at_ms < SILENT_AFTER_SECONDS * 1000
 
 
+class NotSwitched(F3Error):
+    """Some workers did not serve a change in time. The change stands."""
+
+
+def await_release(settings: Settings, labels: Collection[str], timeout: float) -> list[WorkerReport]:
+    """As `await_switch`, for versions that were released a moment ago, at an offset that is not known."""
+    if not labels or not any(map(is_running, read_workers(settings))):
+        return []
+    deadline, unseen, offset = time.monotonic() + timeout, set(labels), 0
+    with Follower(settings, Topics(settings).artifacts) as follower:
+        records: Iterable[Message] = follower.catch_up()
+        while True:
+            for record in records:
+                unseen.discard((record.key() or b"").decode(errors="replace").partition("/")[2])
+                offset = (record.offset() or 0) + 1
+            if not unseen or time.monotonic() > deadline:
+                break
+            records = follower.poll(0.05)  # A transaction ends in each of its topics at another moment.
+    return await_switch(settings, offset + bool(unseen), timeout, labels)
+
+
 def await_switch(settings: Settings, offset: int, timeout: float, labels: Collection[str] = ()) -> list[WorkerReport]:
-    """Returns the running workers, once each is at the artifact topic's offset with these warm. Raises F3Error."""
-    deadline = time.monotonic() + timeout
+    """Returns the running workers, once each has read the artifact topic up to the offset and warms none of these.
+
+    Does not wait for cold versions, which can take days. Raises NotSwitched, or another F3Error if Kafka fails.
+    """
+    deadline, awaited = time.monotonic() + timeout, set(labels)
+
+    def is_behind(report: WorkerReport) -> bool:
+        return report.catalogue_offset < offset or bool(awaited.intersection(report.warming) - report.cold.keys())
+
     with suppress(MissingTopic), Follower(settings, Topics(settings).status) as follower:
         latest = _latest(follower.catch_up())
         while True:
             running = [report for report in _reports(latest) if is_running(report)]
-            behind = [one.worker for one in running if one.catalogue_offset < offset or set(one.warming) & set(labels)]
+            behind = [report.worker for report in running if is_behind(report)]
             if not behind:
                 return running
             if time.monotonic() > deadline:
-                raise F3Error(
+                raise NotSwitched(
                     f"the change is recorded, but after {timeout:g} s these workers have yet to switch: "
                     f"{some_of(behind)}; do not repeat it, but watch f3 status"
                 )

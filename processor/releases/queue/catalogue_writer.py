@@ -7,12 +7,12 @@ read is all there is, and a commit succeeds only if no other writer has called `
 import logging
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Self
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from f3.processor.catalogue.follower import MODEL_FOLLOWS, CatalogueFollower
+from f3.processor.catalogue.follower import MODELS_TO_COME, CatalogueFollower
 from f3.processor.kafka import clients
 from f3.processor.kafka.retrying import ADMIN_TIMEOUT_SECONDS
 from f3.processor.kafka.topics import Topics
@@ -89,7 +89,7 @@ class CatalogueWriter:
                 self._producer = producer
 
     def commit(
-        self, artifacts: Iterable[tuple[bytes, bytes]], queue: Iterable[KeyValue], model_follows: bool = False
+        self, artifacts: Iterable[tuple[bytes, bytes]], queue: Iterable[KeyValue], models_to_come: Collection[str] = ()
     ) -> bool:
         """Writes to both topics, all or nothing, and reads that back.
 
@@ -97,10 +97,11 @@ class CatalogueWriter:
         """
         producer, self._producer = self._producer, None
         assert producer is not None, "call hold before deciding what to write"
+        new_models = ",".join(name for name in models_to_come if name not in self.serving.models)
+        headers: Any = {MODELS_TO_COME: new_models.encode()} if models_to_come else {}
         try:
             producer.begin_transaction()
             for raw_key, artifact in artifacts:
-                headers: Any = {MODEL_FOLLOWS: b""} if model_follows else {}
                 producer.produce(self._topics.artifacts, artifact, raw_key, partition=0, headers=headers)
             for key, value in queue:
                 producer.produce(self._topics.releases, value, key, partition=0)

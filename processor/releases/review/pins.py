@@ -25,10 +25,14 @@ class Pins:
 
 
 def choose_pins(
-    draft: ModelArtifact, serving: LiveCatalogue, upgrade: Collection[str] = (), revert: bool = False
+    draft: ModelArtifact,
+    serving: LiveCatalogue,
+    upgrade: Collection[str] = (),
+    revert: bool = False,
+    accept_cold: Collection[str] = (),
 ) -> Pins:
     """Raises Missing, or InvalidArtifact if the list can never be met."""
-    chooser = _Chooser(draft.name, serving, set(upgrade), revert)
+    chooser = _Chooser(draft.name, serving, set(upgrade), revert, set(accept_cold))
     chosen = {pin: chooser.choose(pin) for pin in draft.features or ()}
     if missing := [pin.partition("#")[0] for pin, feature in chosen.items() if feature is None]:
         raise Missing(missing)
@@ -41,8 +45,11 @@ def choose_pins(
 
 
 class _Chooser:
-    def __init__(self, name: str, serving: LiveCatalogue, upgrade: set[str], revert: bool) -> None:
+    def __init__(
+        self, name: str, serving: LiveCatalogue, upgrade: set[str], revert: bool, accept_cold: set[str]
+    ) -> None:
         self._name, self._serving, self._upgrade, self._revert = name, serving, upgrade, revert
+        self._accept_cold = accept_cold
         live = serving.models.get(name)
         self._pinned = {pinned_name(pin): serving.features[pin] for pin in (live and live.features) or ()}
         self.stand_ins: list[str] = []
@@ -61,6 +68,8 @@ class _Chooser:
             return next((feature for feature in self._versions(name) if feature.label == pin), None)
         if name in self._upgrade:
             return live
+        if pinned and name in self._accept_cold and live.accepts_cold and live.digest == pinned.digest:
+            pinned = live  # The same computation, which workers do not hold back.
         return self._by_content(pin.partition("#")[2], live, pinned) if "#" in pin else pinned or live
 
     def _by_content(self, digest: str, live: FeatureArtifact, pinned: FeatureArtifact | None) -> FeatureArtifact:

@@ -73,7 +73,8 @@ class Reviewer:
         live = self._serving.live.get(draft.name)
         review = self._new_review(draft, (*declared, *draft.sources))
         if live and same_content(live, draft):
-            review.artifact = None
+            if live.accepts_cold or not request.accept_cold:
+                review.artifact = None
             return review
         recomputes = live is None or live.graph != draft.graph
         for older in () if request.revert else reversed(self._serving.versions(draft.name)):
@@ -91,7 +92,7 @@ class Reviewer:
 
     def _model(self, draft: ModelArtifact, request: Request, declared: tuple[SourceSpec, ...]) -> Review:
         serving, live = self._serving, self._serving.models.get(draft.name)
-        pins = choose_pins(draft, serving, request.upgrade, request.revert)
+        pins = choose_pins(draft, serving, request.upgrade, request.revert, request.accept_cold)
         model = draft if draft.features is None else draft.revised(features=tuple(f.label for f in pins.features))
         revived = {f.label: f for f in pins.features if f.label not in serving.features}
         revived_sources = dict.fromkeys(spec for feature in revived.values() for spec in feature.sources)

@@ -1,17 +1,21 @@
 import re
 import signal
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 from confluent_kafka import Producer
 
+import f3
 from f3.artifacts.catalogue.catalogue import record_of
 from f3.processor.catalogue import follower as following
 from f3.processor.kafka import clients
+from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import create_topic
 from f3.processor.releases import releaser
 from f3.processor.releases.checks import checks
@@ -22,7 +26,7 @@ from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.election import service_is_active
 from f3.processor.releases.queue.priority import MAX_OVERTAKE_SECONDS, rank
 from f3.processor.releases.review.live_catalogue import LiveCatalogue
-from tests.processor.releases.deployment import Deployment, start_service
+from tests.processor.releases.deployment import FIELDS, Deployment, start_service
 from tests.support.brokers import Broker, fresh_settings
 from tests.support.processes import Commands, free_port
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
@@ -257,3 +261,32 @@ def test_a_follower_hears_of_a_feature_and_the_model_that_was_published_with_it_
         heard = thread.submit(wait_until, lambda: follower.poll(1))
         deployment.release(deployment.model(deployment.spend()))
         assert heard.result() == ["feature/spend@1", "model/ranker@1"]
+
+
+def test_the_new_models_of_a_publish_are_announced_until_they_come(deployment):
+    deployment.release(deployment.model(name="old"))
+    wider = deployment.source(FIELDS | {"size": int})  # A release that registers a field has a commit to itself.
+    models = [f3.Model("first", ["spend"], on=wider), deployment.model("spend", name="second")]
+    others = [deployment.model("absent", name="waits"), deployment.model(name="old", key="user")]
+    deployment.publish(deployment.spend(), *models, *others)
+    with following.CatalogueFollower(deployment.settings) as follower:
+        to_come = {}
+        for record in read_all(deployment.settings, deployment.topics.artifacts):
+            follower._apply([record])
+            to_come[record.key().decode()] = follower.models_to_come
+    assert to_come["feature/spend@1"] == {"first", "second"}
+    assert to_come["model/first@1"] == {"second"}
+    assert not to_come["model/second@1"]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_model_that_was_announced_and_never_came_is_forgotten(deployment, monkeypatch, is_old):
+    deployment.publish(deployment.spend(), f3.Model("rejected", ["spend"], on=f3.Source("x", time="ts", fields={})))
+    if is_old:
+        monkeypatch.setattr(following, "now_ms", lambda: time.time() * 1000 + 11_000)
+    with following.CatalogueFollower(deployment.settings) as follower:
+        follower.catch_up()
+        assert follower.models_to_come == (set() if is_old else {"rejected"})
+        later = time.monotonic() + following.ANNOUNCEMENT_SECONDS
+        monkeypatch.setattr(following, "time", SimpleNamespace(monotonic=lambda: later))
+        assert not follower.models_to_come
