@@ -56,6 +56,7 @@ class Settings(BaseSettings):
     budget_cpu_us: float = Field(default=200.0, gt=0)
     budget_state_bytes: float = Field(default=16_000.0, gt=0)
     budget_feature_cpu_us: float = Field(default=10.0, gt=0)
+    budget_total_state_gb: float = Field(default=32.0, gt=0)  # With full windows, at the sources' present rates.
     shadow_events: int = Field(default=20_000, ge=200, le=1_000_000)
 
     # How much event time the journal keeps to warm new features, if no window is longer.

@@ -19,6 +19,7 @@ from f3.artifacts.graph.serialization import MAX_NODES, Graph
 FORMAT_VERSION = 1
 MAX_ARTIFACT_BYTES = 8 << 20
 MAX_MODEL_WIDTH = 50_000
+CONTENT_ID_LENGTH = 8
 NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,127}"
 
 
@@ -40,8 +41,9 @@ def _shared_spec(content: Any) -> SourceSpec:
 
 Name = Annotated[str, AfterValidator(_check_name)]
 Note = Annotated[str, StringConstraints(max_length=2_000)]
-# "name@3" in a released model. Before that also "name", for any version, or "name#digest", for that content.
-Pin = Annotated[str, StringConstraints(pattern=rf"^{NAME}(@[1-9][0-9]{{0,8}}|#[0-9a-f]{{24}})?$")]
+# "name@3" in a released model. Before that also "name", for any version, or "name#" and a content id or a
+# whole digest. A content id is met by that content only. A digest comes from a Feature, and has stand-ins.
+Pin = Annotated[str, StringConstraints(pattern=rf"^{NAME}(@[1-9][0-9]{{0,8}}|#[0-9a-f]{{8}}|#[0-9a-f]{{24}})?$")]
 
 
 class Release(Record):
@@ -79,6 +81,11 @@ class _Artifact(Record):
     def digest(self) -> str:
         """Names the content, whatever version it is released as."""
         return digest(self.model_dump(exclude={"version", "release"}))
+
+    @property
+    def content_id(self) -> str:
+        """The start of the digest, for people. A feature has the same one in any deployment."""
+        return self.digest[:CONTENT_ID_LENGTH]
 
     def to_json(self) -> bytes:
         return self.model_dump_json().encode()

@@ -38,6 +38,7 @@ class Catalogue:
         self.versions: dict[str, dict[int, Artifact]] = {}  # By name.
         self.registered: dict[str, SourceSpec] = {}  # By topic.
         self.unreadable: dict[str, str] = {}  # Why, by key.
+        self.records: dict[str, bytes] = {}  # The value of each readable record, by key.
         self._entries: dict[str, Artifact | SourceSpec] = {}  # By key, in the topic's order.
         self._current: dict[str, str] = {}  # By name, the key of its `latest`.
 
@@ -51,6 +52,10 @@ class Catalogue:
             self.unreadable[key] = str(error)
             return
         self.unreadable.pop(key, None)
+        if value is None:
+            self.records.pop(key, None)
+        else:
+            self.records[key] = value
         old = self._entries.pop(key, None)
         if isinstance(old, SourceSpec):
             del self.registered[old.topic]

@@ -39,10 +39,10 @@ def _pinned_locally(
 ) -> ModelArtifact:
     labels, foreign = [], []
     for pin in model.features or ():
-        name = pinned_name(pin)
+        name, content = pinned_name(pin), pin.partition("#")[2]
         if "@" not in pin and name in failed:
             raise InvalidArtifact(f"its feature {name} failed ({failed[name].place}: {failed[name].message})")
-        if "@" in pin or name not in feature_set.live:
+        if "@" in pin or name not in feature_set.live or not feature_set.live[name].digest.startswith(content):
             foreign.append(pin)
         else:
             labels.append(feature_set.live[name].label)

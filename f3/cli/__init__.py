@@ -19,6 +19,7 @@ COMMANDS: list[str] = [
     "explain.explain",
     "worker.worker",
     "publish.publish",
+    "publish.promote",
     "publish.release",
     "status.status",
     "status.history",

@@ -1,22 +1,18 @@
-"""`f3 publish` and `f3 release`: put features and models in the release queue, and work it."""
+"""`f3 publish`, `f3 promote` and `f3 release`: put features and models in the release queue, and work it."""
 
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from f3.artifacts.errors import F3Error
 from f3.cli.collecting import short_lived
-from f3.cli.options import Json, Timeout, print_json, with_settings
-from f3.cli.tables import plain
+from f3.cli.options import Json, Timeout, with_settings
+from f3.cli.publishing import AcceptAbsent, AcceptCold, AcceptShift, DryRun, Revert, ShiftOf, run_dry, run_publish
 
 if TYPE_CHECKING:
-    from f3.processor.releases.commands.status import NameStatus
-    from f3.processor.releases.records import Verdict
+    from f3.processor.releases.commands.requests import Options
     from f3.processor.settings import Settings
-
-MAX_PASSES_SHOWN = 20
-SLOW_TRIAL = "f3: still trying features on recent events; the first trial on a machine compiles kernels"
 
 
 @with_settings
@@ -28,18 +24,12 @@ def publish(
         list[str] | None,
         typer.Option(metavar="NAME", help="Move these files' models to this feature's live version; may be repeated."),
     ] = None,
-    revert: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Release this although it repeats an older version; may be repeated."),
-    ] = None,
-    accept_shift: Annotated[
-        str | None,
-        typer.Option(metavar="REASON", help="Release changes that fail the shadow run, and record this reason."),
-    ] = None,
-    accept_cold: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Serve this feature at once, even if it lacks history; may be repeated."),
-    ] = None,
+    revert: Revert = None,
+    accept_shift: AcceptShift = None,
+    shift_of: ShiftOf = None,
+    accept_cold: AcceptCold = None,
+    accept_absent: AcceptAbsent = None,
+    dry_run: DryRun = False,
     timeout: Timeout = 120,
     as_json: Json = False,
 ) -> None:
@@ -48,79 +38,62 @@ def publish(
     Exits with 1 if any was rejected or has to wait. Needs nothing else running but Kafka.
     """
     from f3.artifacts.dsl.loading import load
-    from f3.processor.releases.commands import publishing
 
-    shown: Counter[str] = Counter()
-
-    def show(verdict: "Verdict") -> None:
-        routine = verdict.outcome == "checking" or (verdict.ok and not verdict.notes)
-        shown[verdict.outcome] += routine
-        if as_json or (routine and (verdict.outcome == "unchanged" or shown[verdict.outcome] > MAX_PASSES_SHOWN)):
-            return
-        for line in _lines(verdict):
-            if shown[line] < 1 or not line.startswith(" "):  # A note on a source comes with each of its features.
-                typer.echo(plain(line))
-            shown[line] += 1
-
-    verdicts = publishing.publish(
-        settings,
-        load(paths),
-        upgrade=upgrade or (),
-        revert=revert or (),
-        accept_shift=accept_shift,
-        accept_cold=accept_cold or (),
-        on_verdict=show,
-        on_slow_trial=lambda: typer.echo(SLOW_TRIAL, err=True),
-    )
-    counts = Counter(verdict.outcome for verdict in verdicts)
-    if not as_json:
-        typer.echo(", ".join(f"{count:,} {outcome}" for outcome, count in sorted(counts.items())))
-    not_live = _await_workers(settings, verdicts, timeout)
-    if as_json:
-        shown_fields = {"name", "outcome", "version", "reason", "notes", "figures"}
-        print_json(
-            {
-                "counts": counts,
-                "verdicts": [verdict.model_dump(include=shown_fields) for verdict in verdicts],
-                "not_live": [{"name": one.name, "state": one.state, "reason": one.reason} for one in not_live],
-            }
-        )
+    options: Options = {
+        "upgrade": upgrade or (),
+        "revert": revert or (),
+        "accept_shift": accept_shift,
+        "shift_of": shift_of or (),
+        "accept_cold": accept_cold or (),
+        "accept_absent": accept_absent or (),
+    }
+    if dry_run:
+        run_dry(settings, load(paths), options, as_json)
     else:
-        for one in not_live[:MAX_PASSES_SHOWN]:
-            typer.echo(plain(f"{one.state:<9} {one.name}: {one.reason}"))
-        if len(not_live) > MAX_PASSES_SHOWN:
-            typer.echo(f"and {len(not_live) - MAX_PASSES_SHOWN:,} more; see f3 status")
-    raise typer.Exit(0 if all(verdict.ok for verdict in verdicts) else 1)
+        run_publish(settings, load(paths), options, timeout, as_json)
 
 
-def _await_workers(settings: "Settings", verdicts: list["Verdict"], timeout: float) -> list["NameStatus"]:
-    """Returns the status of those that passed and are still not simply live."""
-    from f3.processor.releases.commands.workers import NotSwitched, await_release
+@with_settings
+@short_lived
+def promote(
+    settings: "Settings",
+    model: Annotated[str, typer.Argument(help="A model that the other namespace serves.")],
+    origin: Annotated[str, typer.Option("--from", metavar="NAMESPACE", help="The deployment to take it from.")],
+    from_kafka_config: Annotated[
+        Path | None, typer.Option(help="If that is on another cluster: a file with all of its librdkafka settings.")
+    ] = None,
+    revert: Revert = None,
+    accept_shift: AcceptShift = None,
+    shift_of: ShiftOf = None,
+    accept_cold: AcceptCold = None,
+    accept_absent: AcceptAbsent = None,
+    dry_run: DryRun = False,
+    timeout: Timeout = 120,
+    as_json: Json = False,
+) -> None:
+    """Publish a model and its features exactly as another namespace serves them, through the usual checks."""
+    from f3.processor.releases.commands.promotion import promoted
+    from f3.processor.settings import Settings, load_settings
 
-    passed = [verdict for verdict in verdicts if verdict.ok]
-    try:
-        if not await_release(settings, {f"{verdict.name}@{verdict.version}" for verdict in passed}, timeout):
-            return []
-    except NotSwitched as error:
-        typer.echo(plain(f"f3: {error}"), err=True)
-    from f3.processor.releases.commands.status import read_status
-
-    names = read_status(settings).names
-    found = (names[verdict.name] for verdict in passed if verdict.name in names)
-    return [one for one in found if one.state != "live" or one.reason]
-
-
-def _lines(verdict: "Verdict") -> list[str]:
-    label = f"{verdict.name}@{verdict.version}" if verdict.ok else verdict.name
-    stays = f" (version {verdict.version} stays live)" if verdict.version and verdict.outcome == "rejected" else ""
-    lines = [f"{verdict.outcome:<9} {label}{stays}" + (f": {verdict.reason}" if verdict.reason else "")]
-    for figures in verdict.figures if verdict.ok else ():
-        if not figures.complaints:
-            lines.append(
-                f"{'':<9} {figures.feature}, as {figures.model} reads it, over {figures.rows:,} rows: "
-                f"movement {figures.movement:.3f}, distance {figures.distance:.3f}"
-            )
-    return lines + [f"{'':<9} {note}" for note in verdict.notes]
+    namespace = load_settings(namespace=origin).namespace
+    if from_kafka_config is not None:
+        # Nothing comes from the environment, so that this cluster's password never goes to the other.
+        there = Settings.model_construct(namespace=namespace, kafka_config=from_kafka_config)
+    elif namespace == settings.namespace:
+        raise F3Error(f"{origin!r} is also the namespace to promote into; name that one with --namespace")
+    else:
+        there = settings.model_copy(update={"namespace": namespace})
+    options: Options = {
+        "revert": revert or (),
+        "accept_shift": accept_shift,
+        "shift_of": shift_of or (),
+        "accept_cold": accept_cold or (),
+        "accept_absent": accept_absent or (),
+    }
+    if dry_run:
+        run_dry(settings, promoted(there, settings, model), options, as_json)
+    else:
+        run_publish(settings, promoted(there, settings, model), options, timeout, as_json)
 
 
 @with_settings

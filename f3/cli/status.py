@@ -157,11 +157,12 @@ def history(
         print_json(entries)
         return
     print_table(
-        ("WHEN (UTC)", "VERSION", "BY", "CHANGE"),
+        ("WHEN (UTC)", "VERSION", "CONTENT", "BY", "CHANGE"),
         [
             (
                 f"{entry.at:%Y-%m-%d %H:%M:%S}",
                 f"{entry.name}@{entry.version}",
+                entry.content_id,
                 entry.by,
                 entry.change + (f"; shift accepted: {entry.accepted}" if entry.accepted else ""),
             )

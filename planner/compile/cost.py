@@ -62,7 +62,7 @@ class CostTotal:
         while waiting:
             node = waiting.pop()
             if node.id not in self._paid and node.id not in items:
-                items |= {item: cost for item, cost in _itemise(node).items() if item not in self._paid}
+                items |= {item: cost for item, cost in itemise(node).items() if item not in self._paid}
                 waiting += node.inputs
         return items
 
@@ -71,21 +71,32 @@ def estimate(feature_set: FeatureSet) -> Cost:
     return CostTotal(feature_set.features.values()).total
 
 
-def _itemise(node: Node) -> dict[object, Cost]:
+def store_of(node: Node) -> object:
+    """Equal for the aggregates and table cells that are answered from one store."""
+    window, *operands = node.inputs
+    grouping = window.params.topic, window.params.keys
+    if node.op == "cell":
+        return grouping, ()
+    if isinstance(AGGREGATES[node.op].computed, FromTotals):
+        return grouping, window.params.hop
+    return grouping, tuple(operand.id for operand in operands)
+
+
+def itemise(node: Node) -> dict[object, Cost]:
+    """What a node costs, without its inputs, in items that other nodes may share."""
     if node.op in ("window", "row"):
         return {node.id: Cost(WINDOW_US)}
     computed = AGGREGATES[node.op].computed if node.op in AGGREGATES else None
     if node.op != "cell" and not computed:
         return {node.id: Cost(SLOW_STEP_US if node.op in SLOW_STEPS else STEP_US)}
     window, *operands = node.inputs
-    grouping, operand_ids = (window.params.topic, window.params.keys), tuple(operand.id for operand in operands)
+    store, operand_ids = store_of(node), tuple(operand.id for operand in operands)
     if isinstance(computed, FromTotals):
-        store, lanes = (grouping, window.params.hop), computed.lanes
+        lanes = computed.lanes
         fields = {(store, read.path): Cost(0, FIELD_BYTES) for operand in operands for read in operand.reads}
         shared = {store: Cost(STORE_US, STORE_BYTES), (store, node.op, operand_ids): Cost(0, lanes * LANE_BYTES)}
         return {node.id: Cost(lanes * LANE_US), **shared, **fields}  # type: ignore[dict-item]
-    series = (grouping, () if node.op == "cell" else operand_ids)
-    items: dict[object, Cost] = {node.id: Cost(SLOW_STEP_US), series: Cost(STORE_US, STORE_BYTES + FIELD_BYTES)}
+    items: dict[object, Cost] = {node.id: Cost(SLOW_STEP_US), store: Cost(STORE_US, STORE_BYTES + FIELD_BYTES)}
     if computed and computed.tallied:
-        items[series, window.id] = Cost(TALLY_US, TALLY_BYTES)
+        items[store, window.id] = Cost(TALLY_US, TALLY_BYTES)
     return items

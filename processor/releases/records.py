@@ -15,7 +15,7 @@ from pydantic import Field
 
 from f3.artifacts.catalogue.artifact import Artifact, Name, Note, parse_versioned
 from f3.artifacts.errors import InvalidArtifact
-from f3.artifacts.graph.schema import Record, checked
+from f3.artifacts.graph.schema import FieldPath, Record, checked
 from f3.processor.clock import now_ms
 
 R = TypeVar("R", bound=Record)
@@ -35,8 +35,15 @@ class Request(Record):
     upgrade: tuple[Name, ...] = ()  # A model's pins that move to the live version.
     revert: bool = False  # It may repeat an older version.
     accept: Note | None = None  # Why its values may shift.
+    # A model accepts the shifts of only these features, if it names any.
+    shift_of: tuple[Name, ...] = Field(default=(), exclude_if=lambda names: not names)
+    # Fields that it may read although no recent message has them.
+    accept_absent: tuple[FieldPath, ...] = Field(default=(), exclude_if=lambda paths: not paths)
     # Those of its features (for a feature, itself) that may be null for want of history.
     accept_cold: tuple[Name, ...] = Field(default=(), exclude_if=lambda names: not names)
+
+    def accepts_shift_of(self, feature: str) -> bool:
+        return bool(self.accept) and (not self.shift_of or feature in self.shift_of)
 
 
 class Figures(Record):

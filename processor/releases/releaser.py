@@ -1,9 +1,10 @@
 """Works the queue: reviews each request, has its checks run, and commits the verdicts in batches."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, ModelArtifact, Release, pinned_name
@@ -11,11 +12,12 @@ from f3.artifacts.catalogue.catalogue import record_of
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.gc_pause import gc_paused
 from f3.processor.clock import now_ms
-from f3.processor.releases.checks.checks import CheckResults, Checks
-from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
+from f3.processor.releases.checks.checks import DROPPED, CheckResults, Checks
+from f3.processor.releases.checks.rates import EventRates
 from f3.processor.releases.queue.priority import rank
-from f3.processor.releases.queue.queue import Ticket
+from f3.processor.releases.queue.queue import QueueState, Ticket
 from f3.processor.releases.records import MAX_REASON_LENGTH, Figures, KeyValue, Outcome, Verdict
+from f3.processor.releases.review.live_catalogue import LiveCatalogue
 from f3.processor.releases.review.pins import Missing
 from f3.processor.releases.review.review import Review, Reviewer
 from f3.processor.settings import Settings
@@ -25,6 +27,27 @@ MAX_FIGURES = 20
 
 log = logging.getLogger("f3.releases")
 log.addHandler(logging.NullHandler())
+
+
+class Writer(Protocol):
+    """Where requests come from and versions go: a CatalogueWriter, or a dry run's memory."""
+
+    @property
+    def queue(self) -> QueueState: ...
+
+    @property
+    def serving(self) -> LiveCatalogue: ...
+
+    @property
+    def is_held(self) -> bool: ...
+
+    def hold(self) -> None: ...
+
+    def poll(self, timeout: float = 0.0) -> bool: ...
+
+    def commit(
+        self, artifacts: Iterable[tuple[bytes, bytes]], queue: Iterable[KeyValue], models_to_come: Collection[str] = ()
+    ) -> bool: ...
 
 
 @dataclass
@@ -47,9 +70,12 @@ class _Batch:
 class Releaser:
     """With `until`, leaves alone the requests from that offset on, which have a publisher of their own."""
 
-    def __init__(self, settings: Settings, writer: CatalogueWriter, until: int | None = None) -> None:
+    def __init__(
+        self, settings: Settings, writer: Writer, until: int | None = None, rates: EventRates | None = None
+    ) -> None:
         self._settings, self._writer, self._until = settings, writer, until
-        self._checks = Checks(settings)
+        self._rates = rates or EventRates(settings)
+        self._checks = Checks(settings, self._rates)
         self._ranks: WeakKeyDictionary[Ticket, float] = WeakKeyDictionary()
         # For a waiting model, the name that it lacks and that name's next version.
         self._lacks: WeakKeyDictionary[Ticket, tuple[str, int]] = WeakKeyDictionary()
@@ -89,7 +115,7 @@ class Releaser:
                 self._handle(ticket, reviewer, batch)
                 if batch.is_full:
                     break
-        self._checks.start(set(self._writer.queue.tickets.values()))
+        self._checks.start(set(self._writer.queue.tickets.values()), self._writer.serving.sources.values())
         self._has_news = bool(batch.queue)
         if not batch.queue:
             return []
@@ -126,7 +152,7 @@ class Releaser:
         if not ticket.is_waiting or ticket not in self._lacks:
             return False
         name, version = self._lacks[ticket]
-        return self._writer.artifacts.catalogue.next_version(name) == version
+        return self._writer.serving.catalogue.next_version(name) == version
 
     def _rank(self, ticket: Ticket) -> float:
         if ticket not in self._ranks:
@@ -140,7 +166,7 @@ class Releaser:
         try:
             verdict = self._judge(ticket, reviewer, batch)
         except Missing as missing:
-            self._lacks[ticket] = (missing.name, self._writer.artifacts.catalogue.next_version(missing.name))
+            self._lacks[ticket] = (missing.name, self._writer.serving.catalogue.next_version(missing.name))
             if any(other.name == ticket.name for other in self._others(ticket)):
                 verdict = self._verdict(ticket, "rejected", "a later publish replaced it while it waited")
             else:
@@ -166,9 +192,8 @@ class Releaser:
             return self._verdict(ticket, "checking", "a shadow run") if ticket in self._checks.shadows else None
         if findings.trial.refusal:
             raise InvalidArtifact(findings.trial.refusal)
-        shifts = [figures for figures in findings.figures if figures.complaints]
-        if shifts and not request.accept:
-            return self._verdict(ticket, "rejected", _refusal(shifts), figures=findings.figures)
+        if refused := [one for one in findings.figures if one.complaints and not request.accepts_shift_of(one.feature)]:
+            return self._verdict(ticket, "rejected", _refusal(refused), figures=findings.figures)
         kind = "source" if review.registrations else request.artifact.kind
         if review.artifact is None and not review.registrations:
             return self._verdict(ticket, "unchanged", notes=review.notes)
@@ -180,6 +205,7 @@ class Releaser:
         notes = [*review.notes, *findings.trial.notes]
         notes += [f"it declares {spec.topic!r} anew" for spec in review.registrations if serving.replaces(spec)]
         if review.artifact is None:
+            serving.admit(records, [], self._settings, {})
             verdict = self._verdict(ticket, "unchanged", notes=notes)
         else:
             shifts = [figures for figures in findings.figures if figures.complaints]
@@ -194,9 +220,7 @@ class Releaser:
             records.append(record_of(review.artifact.revised(version=version, release=release)))
             if len(records[-1][1]) > MAX_ARTIFACT_BYTES:
                 raise InvalidArtifact(f"it is over {MAX_ARTIFACT_BYTES:,} bytes long; split it")
-            for feature in review.features:
-                replaces = serving.live.get(feature.name) if feature.name == ticket.name else None
-                serving.load.admit(feature, self._settings, all_in_one_model=bool(serving.listless), replaces=replaces)
+            serving.admit(records, review.features, self._settings, self._rates.known)
             verdict = self._verdict(ticket, "released", version=version, notes=notes, figures=findings.figures)
         batch.artifacts += records
         batch.kind = kind
@@ -240,4 +264,6 @@ def _complaint(figures: Figures) -> str:
 
 def _refusal(shifts: list[Figures]) -> str:
     more = f" (and {len(shifts) - 1:,} more)" if len(shifts) > 1 else ""
-    return f'it failed the shadow run. {_complaint(shifts[0])}{more}. If you mean it, add --accept-shift "why"'
+    what = "it would shift the model's input" if shifts[0].complaints == (DROPPED,) else "it failed the shadow run"
+    way_out = f'add --accept-shift "why", which --shift-of {shifts[0].feature} limits to this feature'
+    return f"{what}. {_complaint(shifts[0])}{more}. If you mean it, {way_out}"

@@ -1,19 +1,25 @@
 """The standard check on real events: can they be read as declared, and does the feature run on them?"""
 
+import shlex
 from collections import Counter
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from itertools import chain
 
 import numpy as np
 import pyarrow.compute as pc
 from confluent_kafka import Message
 
-from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact
+from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact
 from f3.artifacts.dsl.definitions import Feature
 from f3.artifacts.dsl.sources import Source
 from f3.artifacts.graph.schema import TIME, SourceSpec, list_of
 from f3.processor.codecs.decoder import Decoded, Decoder
 from f3.processor.codecs.events.limits import SECONDS_ADVICE, seem_to_be_seconds
+from f3.processor.codecs.events.parsing import parse_json
+from f3.processor.codecs.registry import Registry, RegistryUnavailable
 from f3.processor.kafka.clients import Unreachable
+from f3.processor.releases.checks.absent_fields import PathsSeen
 from f3.processor.releases.checks.probing import Sample, decoded_tails, described, probe, servable, together, values_of
 from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.review.review import Trial, TrialResult
@@ -25,22 +31,21 @@ TRIAL_EVENTS = 2_000
 def run_trials(trials: list[Trial], settings: Settings) -> list[TrialResult]:
     """Those with the same sources share one plan. Raises only Unreachable."""
     tails = TopicTails(settings, TRIAL_EVENTS)
-    groups: dict[tuple[SourceSpec, ...], list[Artifact]] = {}
+    groups: dict[tuple[SourceSpec, ...], list[Trial]] = {}
     for trial in trials:
-        groups.setdefault(trial.sources, []).append(trial.artifact)
+        groups.setdefault(trial.sources, []).append(trial)
     results: dict[str, TrialResult] = {}
-    for sources, artifacts in groups.items():
+    for sources, group in groups.items():
         try:
             has_events = any(tails.of(spec.topic) for spec in sources)
             sample = decoded_tails(tails, sources, settings) if has_events else {}
         except Unreachable:
             raise
         except Exception as error:
-            results |= {
-                a.name: TrialResult(f"it could not be tried on recent events: {described(error)}") for a in artifacts
-            }
+            failure = TrialResult(f"it could not be tried on recent events: {described(error)}")
+            results |= {trial.artifact.name: failure for trial in group}
         else:
-            results |= _try(artifacts, sample) if sample else {}
+            results |= _try(group, sample, partial(_paths_seen, tails, settings)) if sample else {}
     return [results.get(trial.artifact.name, TrialResult()) for trial in trials]
 
 
@@ -51,14 +56,24 @@ def warm_up() -> None:
     feature = Feature("warm_up", window.mean(source.value) / window.count(where=source.key == "a"))
     [spec] = feature.specs
     message = Message(value=b'{"ts": 0, "id": "a", "key": "a", "value": 1}')
-    _try([feature.compile()], {spec: Decoder(spec).decode([message], 0)})
+    sample = {spec: Decoder(spec).decode([message], 0)}
+    _try([Trial(feature.compile(), (spec,))], sample, lambda _: PathsSeen([message], parse_json))
 
 
-def _try(artifacts: list[Artifact], sample: Sample) -> dict[str, TrialResult]:
-    readings = {spec.topic: _Reading(spec, decoded) for spec, decoded in sample.items()}
+def _paths_seen(tails: TopicTails, settings: Settings, spec: SourceSpec) -> PathsSeen:
+    parse = Registry(settings).read if spec.encoding == "registry" else parse_json
+    try:
+        return PathsSeen(tails.of(spec.topic), parse)
+    except RegistryUnavailable:  # It answered a moment ago, for the same messages.
+        return PathsSeen([], parse)
+
+
+def _try(trials: list[Trial], sample: Sample, paths_seen: Callable[[SourceSpec], PathsSeen]) -> dict[str, TrialResult]:
+    readings = {spec.topic: _Reading(spec, decoded, paths_seen) for spec, decoded in sample.items()}
     results, features = {}, []
-    for artifact in artifacts:
-        refusals = (readings[spec.topic].refusal(spec) for spec in artifact.sources)
+    for trial in trials:
+        artifact = trial.artifact
+        refusals = (readings[spec.topic].refusal(spec, trial.may_be_absent) for spec in artifact.sources)
         notes = (note for spec in artifact.sources for note in readings[spec.topic].notes)
         results[artifact.name] = TrialResult(next(filter(None, refusals), None), tuple(notes))
         if isinstance(artifact, FeatureArtifact) and not results[artifact.name].refusal:
@@ -90,17 +105,36 @@ def _run(features: list[FeatureArtifact], model: ModelArtifact, sample: Sample) 
 class _Reading:
     """How well a topic's recent messages fit a declaration."""
 
-    def __init__(self, spec: SourceSpec, decoded: Decoded) -> None:
+    def __init__(self, spec: SourceSpec, decoded: Decoded, paths_seen: Callable[[SourceSpec], PathsSeen]) -> None:
         self._spec, self._decoded = spec, decoded
+        self._paths_seen = cache(lambda: paths_seen(spec))  # It parses whole messages, and is rarely needed.
+        self._absence = cache(self._find_absence)
         self._dead = [reason for _, reason in decoded.dead if not reason.startswith("tombstone")]
 
-    def refusal(self, read: SourceSpec) -> str | None:
+    def refusal(self, read: SourceSpec, may_be_absent: frozenset[str]) -> str | None:
         if self._dead and not len(self._decoded.table):
             return (
                 f"none of the last {len(self._dead):,} messages of {read.topic!r} can be used ({self._commonest}); "
                 "check the source's time=, time_unit= and encoding="
             )
-        return next((self._ill_typed[path] for path in read.fields if path in self._ill_typed), None)
+        ill_typed = (self._ill_typed.get(path) for path in read.fields)
+        absent = (self._absence(path) for path in read.fields if path not in may_be_absent)
+        return next(filter(None, chain(ill_typed, absent)), None)
+
+    def _find_absence(self, path: str) -> str | None:
+        events = len(self._decoded.table)
+        if not events or self._count_values(path) or not self._paths_seen().lacks(path):
+            return None
+        near = self._paths_seen().nearest(path)
+        return (
+            f"none of the last {events:,} events of {self._spec.topic!r} has the field {path!r}; "
+            f"{f'did you mean {near!r}?' if near else 'check its name.'} "
+            f"If producers are about to add it, publish with --accept-absent {shlex.quote(path)}"
+        )
+
+    def _count_values(self, path: str) -> int:
+        column = self._decoded.table[path]
+        return int(pc.count(pc.list_flatten(column) if list_of(path) else column).as_py())
 
     @cached_property
     def notes(self) -> list[str]:
@@ -122,8 +156,7 @@ class _Reading:
         complaints = {}
         for path, wrong in self._decoded.ill_typed.items():
             if path in self._spec.fields:
-                column = self._decoded.table[path]
-                right = pc.count(pc.list_flatten(column) if list_of(path) else column).as_py()
+                right = self._count_values(path)
                 if wrong > right:
                     complaints[path] = (
                         f"{path!r} is declared as {self._spec.fields[path]}, but {wrong:,} of its last "

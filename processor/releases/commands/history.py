@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from f3.artifacts.catalogue.artifact import Artifact, ModelArtifact, Release, pinned_name
+from f3.artifacts.catalogue.artifact import CONTENT_ID_LENGTH, Artifact, ModelArtifact, Release, pinned_name
 from f3.artifacts.catalogue.catalogue import Catalogue
+from f3.artifacts.graph.nodes import digest
 from f3.processor.releases.commands.rollbacks import unknown_name
 from f3.processor.releases.records import some_of
 
@@ -20,6 +21,7 @@ class Entry:
     by: str
     change: str
     accepted: str | None
+    content_id: str
 
 
 def history_of(catalogue: Catalogue, name: str | None = None, limit: int | None = None) -> list[Entry]:
@@ -32,10 +34,21 @@ def history_of(catalogue: Catalogue, name: str | None = None, limit: int | None 
         pairs += zip([None, *ordered], ordered, strict=False)
     if name is None:
         pairs.sort(key=lambda pair: pair[1].release.at_ms if pair[1].release else 0)
-    return [_entry(before, artifact) for before, artifact in pairs[-limit if limit else 0 :]]
+    return [_entry(before, artifact, catalogue) for before, artifact in pairs[-limit if limit else 0 :]]
 
 
-def _entry(before: Artifact | None, artifact: Artifact) -> Entry:
+def content_id_of(artifact: Artifact, catalogue: Catalogue) -> str:
+    """Equal in any two deployments that serve the same thing: a model's covers its features' content, not versions."""
+    if not (isinstance(artifact, ModelArtifact) and artifact.features):
+        return artifact.content_id
+    digests = []
+    for name, _, number in (pin.partition("@") for pin in artifact.features):
+        pinned = catalogue.versions.get(name, {}).get(int(number or 0))
+        digests.append(pinned.digest if pinned else name)
+    return digest([artifact.model_dump(exclude={"version", "release", "features"}), digests])[:CONTENT_ID_LENGTH]
+
+
+def _entry(before: Artifact | None, artifact: Artifact, catalogue: Catalogue) -> Entry:
     release = artifact.release or Release()
     if release.retires:
         change = "retired"
@@ -48,7 +61,8 @@ def _entry(before: Artifact | None, artifact: Artifact) -> Entry:
     if release.accepts_cold:
         change = "may start cold" if change == "no change" else f"{change}; may start cold"
     at = datetime.fromtimestamp(release.at_ms / 1000, UTC)
-    return Entry(artifact.name, artifact.kind, artifact.version, at, release.by, change, release.accepted)
+    content_id = content_id_of(artifact, catalogue)
+    return Entry(artifact.name, artifact.kind, artifact.version, at, release.by, change, release.accepted, content_id)
 
 
 def _difference(before: Artifact, after: Artifact) -> str:

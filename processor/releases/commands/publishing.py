@@ -3,30 +3,27 @@
 import math
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
-from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, Artifact, ModelArtifact, pinned_name
+from f3.artifacts.catalogue.artifact import MAX_ARTIFACT_BYTES, ModelArtifact
 from f3.artifacts.catalogue.catalogue import record_of
 from f3.artifacts.dsl.loading import Compiled, Problem
-from f3.artifacts.errors import F3Error, InvalidArtifact, choose_from
+from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.gc_pause import gc_paused
-from f3.artifacts.graph.nodes import digest
-from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write
+from f3.processor.releases.commands.requests import Options, declaration_digest, rejection_of, requests_of
 from f3.processor.releases.queue.election import service_is_active
 from f3.processor.releases.records import (
-    MAX_REASON_LENGTH,
     PRODUCER_DEFAULTS,
     KeyValue,
     Request,
     Verdict,
-    author,
     parse,
     request_key,
 )
@@ -46,65 +43,19 @@ def publish(
     settings: Settings,
     compiled: Compiled,
     *,
-    upgrade: Collection[str] = (),
-    revert: Collection[str] = (),
-    accept_shift: str | None = None,
-    accept_cold: Collection[str] = (),
     on_verdict: Callable[[Verdict], None] = lambda verdict: None,
     on_slow_trial: Callable[[], None] = lambda: None,
+    **options: Unpack[Options],
 ) -> list[Verdict]:
     """Returns a verdict for each definition and each file that failed. Works the queue if no service does.
 
     `on_verdict` hears each as it comes, and "checking" ones too. `on_slow_trial` is called at most once.
     Raises F3Error if Kafka fails; what has been queued by then stays queued.
     """
-    drafts = _requests(compiled, set(upgrade), set(revert), accept_shift, set(accept_cold))
+    drafts = requests_of(compiled, options)
     with gc_paused(), ExitStack() as stack:
         submission = _Submission(settings, stack, on_verdict, on_slow_trial)
         return submission.run(compiled, drafts)
-
-
-def _requests(
-    compiled: Compiled, upgrade: set[str], revert: set[str], accept: str | None, cold: set[str]
-) -> dict[str, Request]:
-    """Features first, so that a model finds them queued."""
-    artifacts: dict[str, Artifact] = {**compiled.features, **compiled.models}
-    if not artifacts and not compiled.problems:
-        raise F3Error(
-            "these files define no Feature or Model; name each value, like f3.Feature('clicks', week.count())"
-        )
-    if accept is not None and not 0 < len(accept.strip()) <= len(accept) <= MAX_REASON_LENGTH:
-        raise F3Error(f"--accept-shift takes the reason, in up to {MAX_REASON_LENGTH:,} characters")
-    listed = {
-        name: {pinned_name(pin) for pin in model.features or () if "@" not in pin} if upgrade or cold else set()
-        for name, model in compiled.models.items()
-    }
-    movable = set[str]().union(*listed.values())
-    for name in sorted(upgrade - movable):
-        raise F3Error(f"no model in these files lists {name!r} without a version; {choose_from(name, movable)}")
-    for name in sorted(revert - compiled.places.keys()):
-        raise F3Error(f"these files define no {name!r} to revert; {choose_from(name, compiled.places)}")
-    features = compiled.places.keys() - compiled.models.keys()
-    for name in sorted(cold - features):
-        raise F3Error(f"these files define no feature {name!r} for --accept-cold; {choose_from(name, features)}")
-    by, digests = author(), {spec: "" for specs in compiled.declared.values() for spec in specs}
-    digests = {spec: _digest_of(spec) for spec in digests}
-    return {
-        name: Request.model_construct(
-            artifact=artifact,
-            declarations=tuple([digests[spec] for spec in compiled.declared[name]]),
-            by=by,
-            upgrade=tuple(sorted(upgrade & listed[name])) if name in listed else (),
-            revert=name in revert,
-            accept=accept,
-            accept_cold=tuple(sorted(cold & listed.get(name, {name}))),
-        )
-        for name, artifact in artifacts.items()
-    }
-
-
-def _digest_of(spec: SourceSpec) -> str:
-    return digest(spec.model_dump())
 
 
 class _Submission:
@@ -134,7 +85,7 @@ class _Submission:
             requests = self._without_unchanged(compiled, requests, hold=not served)
         self._write([record for problem in compiled.problems for record in self._reject(problem)])
         specs = {spec for name in requests for spec in compiled.declared[name]}
-        start = self._write([(f"declaration/{_digest_of(spec)}", record_of(spec)[1]) for spec in specs])
+        start = self._write([(f"declaration/{declaration_digest(spec)}", record_of(spec)[1]) for spec in specs])
         if requests:
             end = self._write(self._queueing(requests, compiled))
             # Second, so that it connects while the requests are being checked.
@@ -168,14 +119,10 @@ class _Submission:
 
     def _reject(self, problem: Problem) -> Iterator[KeyValue]:
         """What does not compile is never queued, but `f3 status` should still know of it."""
-        reason = f"{problem.place}: {problem.message}" if problem.name else problem.message
-        name = problem.name[:200] if problem.name else problem.place
-        # A file's name need not be UTF-8, and a record must be.
-        name, reason = (text.encode(errors="backslashreplace").decode() for text in (name, reason))
-        verdict = Verdict(name=name, outcome="rejected", submission=self._id, reason=reason[:MAX_REASON_LENGTH])
+        verdict = rejection_of(problem, self._id)
         self._hear(verdict)
         if problem.name:
-            yield f"verdict/{name}", verdict.model_dump_json().encode()
+            yield f"verdict/{verdict.name}", verdict.model_dump_json().encode()
 
     def _queueing(self, requests: dict[str, Request], compiled: Compiled) -> Iterator[KeyValue]:
         for name, request in requests.items():

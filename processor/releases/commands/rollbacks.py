@@ -153,8 +153,9 @@ def _restore_feature(serving: LiveCatalogue, restored: FeatureArtifact, settings
     change = Change([restored], registrar.changes(sources))
     undone = serving.live.get(restored.name)
     if undone is None:
-        serving.load.admit(restored, settings, all_in_one_model=bool(serving.listless))
+        serving.admit([record_of(restored)], [restored], settings, {})
         return change
+    serving.check_size([restored])
     feature_set = FeatureSet(serving.features | {restored.label: restored}, {}, serving.sources | sources)
     alike = {version.label for version in serving.versions(restored.name) if same_content(version, restored)}
     for model in serving.pinning(restored.name):
@@ -185,4 +186,5 @@ def _restore_model(serving: LiveCatalogue, restored: ModelArtifact) -> Change:
     specs = dict.fromkeys(spec for artifact in (restored, *pinned.values()) for spec in artifact.sources)
     sources = registrar.registering(specs)
     FeatureSet(serving.features | pinned, {}, serving.sources | sources).features_of(restored)
+    serving.check_size([restored, *(feature for feature in pinned.values() if feature.label not in serving.features)])
     return Change([restored], registrar.changes(sources))

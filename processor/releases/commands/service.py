@@ -30,7 +30,7 @@ def serve(settings: Settings, stop: Event, ready: Event) -> None:
     topics.ensure(topics.artifacts, topics.releases)
     with CatalogueWriter(settings) as writer:
         writer.catch_up()
-        writer.serving.load  # noqa: B018  Publishers hand over their work once this process joins the group.
+        writer.serving.usage  # noqa: B018  Publishers hand over their work once this process joins the group.
         warm_up()
         gc.freeze()  # A full collection would walk the whole catalogue, in the middle of some release.
         with closing(Election(settings)) as election:
@@ -57,7 +57,7 @@ def _work(settings: Settings, writer: CatalogueWriter, election: Election, stop:
             _report(releaser.step())
             _measure(writer.queue)
             if not releaser.busy:
-                writer.serving.load  # noqa: B018  Worked out now, it will not delay the next request.
+                writer.serving.usage  # noqa: B018  Worked out now, it will not delay the next request.
     log.info("no longer working the queue")
 
 

@@ -107,7 +107,7 @@ class CatalogueWriter:
                 producer.produce(self._topics.releases, value, key, partition=0)
             producer.commit_transaction(ADMIN_TIMEOUT_SECONDS)
         except KafkaException as error:
-            self._serving = None  # Its load counts what was admitted for this commit.
+            self._serving = None  # Its usage counts what was admitted for this commit.
             await_replies(producer, ADMIN_TIMEOUT_SECONDS)
             self._note_failure(error)
             return False

@@ -46,28 +46,13 @@ class Ticket:
         return records
 
 
-class Queue:
-    """For one thread. Raises MissingTopic if nothing was ever published."""
+class QueueState:
+    """What the records of the releases topic add up to."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self) -> None:
         self.tickets: dict[str, Ticket] = {}  # By "submission/name", oldest first.
         self._verdicts: dict[str, bytes] = {}
         self._declarations: dict[str, SourceSpec] = {}
-        self._follower = Follower(settings, Topics(settings).releases)
-
-    @property
-    def offset(self) -> int:
-        return self._follower.position
-
-    def poll(self, timeout: float = 0.0) -> bool:
-        """Waits for a record and applies all that are at hand. Returns whether there were any."""
-        changed = False
-        while self._apply(self._follower.poll(0 if changed else timeout)):
-            changed = True
-        return changed
-
-    def catch_up(self) -> bool:
-        return self._apply(self._follower.catch_up())
 
     def declared(self, request: Request) -> tuple[SourceSpec, ...]:
         try:
@@ -85,29 +70,53 @@ class Queue:
         likely = (self.verdict(name) for name, raw in self._verdicts.items() if b'"rejected"' in raw)
         return {verdict.name: verdict for verdict in likely if verdict and verdict.outcome == "rejected"}
 
+    def apply(self, record_key: str, value: bytes | None, offset: int, written_ms: int) -> None:
+        kind, _, key = record_key.partition("/")
+        if kind == "request":
+            self.tickets.pop(key, None)
+            submission, slash, name = key.partition("/")
+            if value is not None and slash:
+                self.tickets[key] = Ticket(submission, name, offset, written_ms, value)
+        elif kind == "verdict":
+            self._verdicts.pop(key, None)
+            if value is not None:
+                self._verdicts[key] = value
+        elif value is not None:
+            with suppress(InvalidArtifact):
+                if kind == "declaration":
+                    self._declarations.setdefault(key, parse(Registration, value).source)
+                elif kind == "progress" and key in self.tickets:
+                    self.tickets[key].progress = parse(Verdict, value)
+
+
+class Queue(QueueState):
+    """Follows the releases topic. For one thread. Raises MissingTopic if nothing was ever published."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._follower = Follower(settings, Topics(settings).releases)
+
+    @property
+    def offset(self) -> int:
+        return self._follower.position
+
+    def poll(self, timeout: float = 0.0) -> bool:
+        """Waits for a record and applies all that are at hand. Returns whether there were any."""
+        changed = False
+        while self._apply_all(self._follower.poll(0 if changed else timeout)):
+            changed = True
+        return changed
+
+    def catch_up(self) -> bool:
+        return self._apply_all(self._follower.catch_up())
+
     def close(self) -> None:
         self._follower.close()
 
-    def _apply(self, records: Iterable[Message]) -> bool:
+    def _apply_all(self, records: Iterable[Message]) -> bool:
         changed = False
         for record in records:
             changed = True
-            kind, _, key = (record.key() or b"").decode(errors="replace").partition("/")
-            value = record.value()
-            if kind == "request":
-                self.tickets.pop(key, None)
-                submission, slash, name = key.partition("/")
-                if value is not None and slash:
-                    queued_ms = record.timestamp()[1]
-                    self.tickets[key] = Ticket(submission, name, record.offset() or 0, queued_ms, value)
-            elif kind == "verdict":
-                self._verdicts.pop(key, None)
-                if value is not None:
-                    self._verdicts[key] = value
-            elif value is not None:
-                with suppress(InvalidArtifact):
-                    if kind == "declaration":
-                        self._declarations.setdefault(key, parse(Registration, value).source)
-                    elif kind == "progress" and key in self.tickets:
-                        self.tickets[key].progress = parse(Verdict, value)
+            key = (record.key() or b"").decode(errors="replace")
+            self.apply(key, record.value(), record.offset() or 0, record.timestamp()[1])
         return changed

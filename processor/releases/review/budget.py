@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from f3.artifacts.catalogue.artifact import MAX_MODEL_WIDTH, FeatureArtifact
 from f3.artifacts.errors import InvalidArtifact
 from f3.planner.compile.cost import Cost, CostTotal
+from f3.processor.releases.review.state_size import Rates, StateSize, spell_bytes
 from f3.processor.settings import Settings
 
 LIMITS = (
@@ -18,6 +19,7 @@ class BudgetUsage:
 
     def __init__(self, features: Iterable[FeatureArtifact]) -> None:
         self._total = CostTotal()
+        self._state = StateSize()
         self._widths: dict[str, int] = {}
         self._columns = 0
         self._refund = Cost()  # For the versions that admitted features replace.
@@ -26,6 +28,7 @@ class BudgetUsage:
 
     def add(self, feature: FeatureArtifact) -> None:
         self._total.add(feature)
+        self._state.add(feature)
         if wider := self._more_columns(feature):
             self._columns += wider
             self._widths[feature.name] = len(feature.graph)
@@ -34,13 +37,14 @@ class BudgetUsage:
         self,
         feature: FeatureArtifact,
         settings: Settings,
+        rates: Rates,
         *,
         all_in_one_model: bool,
         replaces: FeatureArtifact | None = None,
     ) -> None:
         """Adds the feature, or raises InvalidArtifact. Work that is done already is always admitted.
 
-        A change pays only for its growth. The BudgetUsage of the next catalogue counts what is then really served.
+        A change pays only for its growth. The next catalogue's usage counts what is then really served.
         """
         cost = self._total.quote(feature)
         growth = CostTotal().quote(feature) if replaces else cost
@@ -56,6 +60,7 @@ class BudgetUsage:
                     f"it would add about {more:.3g} {unit} an event to the {spent:,.5g} in use, over the budget "
                     f"of {budget:,g}; retire features, or raise F3_{setting.upper()}"
                 )
+        self._check_total_state(feature, settings, rates, replaces)
         wider = self._more_columns(feature)
         if all_in_one_model and wider and self._columns + wider > MAX_MODEL_WIDTH:
             raise InvalidArtifact(
@@ -64,6 +69,20 @@ class BudgetUsage:
             )
         self.add(feature)
         self._refund += Cost(**refunds)
+
+    def _check_total_state(
+        self, feature: FeatureArtifact, settings: Settings, rates: Rates, replaces: FeatureArtifact | None
+    ) -> None:
+        more = self._state.quote(feature, rates)
+        if more and replaces:
+            more = min(more, StateSize().quote(feature, rates) - StateSize().quote(replaces, rates))
+        if more > 0 and (spent := self._state.total_bytes(rates)) + more > settings.budget_total_state_gb * 1e9:
+            rate, topic = max((rates.get(spec.topic, 0.0), spec.topic) for spec in feature.sources)
+            raise InvalidArtifact(
+                f"at the {rate:,.1f} events a second of {topic!r}, its full windows would add about "
+                f"{spell_bytes(more)} of state to the {spell_bytes(spent)} planned, over the budget of "
+                f"{settings.budget_total_state_gb:g} GB; shorten them, or raise F3_BUDGET_TOTAL_STATE_GB"
+            )
 
     def _more_columns(self, feature: FeatureArtifact) -> int:
         return max(0, len(feature.graph) - self._widths.get(feature.name, 0))

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, ModelArtifact, pinned_name
-from f3.artifacts.catalogue.catalogue import Catalogue
+from f3.artifacts.catalogue.catalogue import Catalogue, key_of
 from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.releases.review.budget import BudgetUsage
+from f3.processor.releases.review.plan_size import PlanSize
+from f3.processor.releases.review.state_size import Rates
+from f3.processor.settings import Settings
 
 
 class LiveCatalogue:
@@ -39,15 +42,38 @@ class LiveCatalogue:
                 self.sources[entry.topic] = entry
             elif isinstance(entry, FeatureArtifact) and self.current(name) is None and self._covers(entry):
                 self.features[entry.label] = self.live[name] = entry
-                if "load" in self.__dict__:
-                    self.load.add(entry)
+                if "usage" in self.__dict__:
+                    self.usage.add(entry)
             else:
                 return False
+            if "_size" in self.__dict__:
+                self._size.add(self._records_of([entry]))
         return True
 
     @cached_property
-    def load(self) -> BudgetUsage:
+    def usage(self) -> BudgetUsage:
         return BudgetUsage(self.features.values())
+
+    def admit(
+        self, records: list[tuple[bytes, bytes]], features: list[FeatureArtifact], settings: Settings, rates: Rates
+    ) -> None:
+        """Counts a release against the limits, or raises InvalidArtifact. `features` are served because of it."""
+        added = {key.decode(): value for key, value in records}
+        released = [pinned_name(key.partition("/")[2]) for key in added if not key.startswith("source/")]
+        superseded = {old.name: old for name in released if (old := self.current(name))}
+        dropped = [key_of(old) for old in superseded.values() if not self._is_pinned(old)]
+        added |= self._records_of(features)  # Earlier versions that a model pins.
+        self._size.check(added, dropped)
+        for feature in features:
+            replaces = self.live.get(feature.name) if feature.name in superseded else None
+            self.usage.admit(feature, settings, rates, all_in_one_model=bool(self.listless), replaces=replaces)
+        self._size.add(added)
+
+    def check_size(self, artifacts: list[Artifact]) -> None:
+        """Raises InvalidArtifact if no worker could start with the first as its name's live version, and the rest."""
+        old = self.current(artifacts[0].name)
+        dropped = [key_of(old)] if old and not self._is_pinned(old) else []
+        self._size.check({key_of(artifact): artifact.to_json() for artifact in artifacts}, dropped)
 
     def current(self, name: str) -> Artifact | None:
         return self.live.get(name) or self.models.get(name)
@@ -75,6 +101,17 @@ class LiveCatalogue:
 
     def features_of(self, model: ModelArtifact) -> list[FeatureArtifact]:
         return FeatureSet(self.features, {}, self.sources).features_of(model)
+
+    @cached_property
+    def _size(self) -> PlanSize:
+        return PlanSize(self._records_of([*self.features.values(), *self.models.values(), *self.sources.values()]))
+
+    def _records_of(self, entries: Iterable[Artifact | SourceSpec]) -> dict[str, bytes]:
+        records = self.catalogue.records
+        return {key: records[key] for key in map(key_of, entries) if key in records}
+
+    def _is_pinned(self, artifact: Artifact) -> bool:
+        return any(artifact.label in (model.features or ()) for model in self.pinning(artifact.name))
 
     @cached_property
     def _pinning(self) -> dict[str, list[ModelArtifact]]:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact, pinned_name
+from f3.artifacts.catalogue.artifact import CONTENT_ID_LENGTH, FeatureArtifact, ModelArtifact, pinned_name
 from f3.artifacts.errors import InvalidArtifact
 from f3.processor.releases.records import some_of
 from f3.processor.releases.review.live_catalogue import LiveCatalogue
@@ -34,7 +34,9 @@ def choose_pins(
     """Raises Missing, or InvalidArtifact if the list can never be met."""
     chooser = _Chooser(draft.name, serving, set(upgrade), revert, set(accept_cold))
     chosen = {pin: chooser.choose(pin) for pin in draft.features or ()}
-    if missing := [pin.partition("#")[0] for pin, feature in chosen.items() if feature is None]:
+    if missing := [
+        pin if _content_id(pin) else pin.partition("#")[0] for pin, feature in chosen.items() if feature is None
+    ]:
         raise Missing(missing)
     notes = []
     if chooser.stand_ins:
@@ -42,6 +44,11 @@ def choose_pins(
     if chooser.left:
         notes.append(f"it was moved off {some_of(chooser.left)}, and stays off; --upgrade NAME goes back")
     return Pins([feature for feature in chosen.values() if feature], notes)
+
+
+def _content_id(pin: str) -> str | None:
+    suffix = pin.partition("#")[2]
+    return suffix if len(suffix) == CONTENT_ID_LENGTH else None
 
 
 class _Chooser:
@@ -66,6 +73,9 @@ class _Chooser:
             return None
         if "@" in pin:
             return next((feature for feature in self._versions(name) if feature.label == pin), None)
+        if content_id := _content_id(pin):
+            kept = [pinned] if pinned and name not in self._accept_cold else []
+            return next((one for one in (*kept, *reversed(self._versions(name))) if one.content_id == content_id), None)
         if name in self._upgrade:
             return live
         if pinned and name in self._accept_cold and live.accepts_cold and live.digest == pinned.digest:

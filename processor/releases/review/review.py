@@ -17,6 +17,7 @@ from f3.processor.releases.review.registering import Registrar
 class Trial:
     artifact: Artifact
     sources: tuple[SourceSpec, ...]  # As they would be registered.
+    may_be_absent: frozenset[str] = frozenset()  # Field paths.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Review:
     registrations: list[SourceSpec]  # Those that this changes.
     features: list[FeatureArtifact] = field(default_factory=list)  # What is served because of it.
     needs_trial: bool = False
+    may_be_absent: frozenset[str] = frozenset()  # Fields that its trial need not find.
+    dropped: list[str] = field(default_factory=list)  # Features that a live model would no longer read.
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -66,8 +69,13 @@ class Reviewer:
         if current is not None and current.kind != draft.kind:
             raise InvalidArtifact(f"that is the name of a live {current.kind}; rename this {draft.kind}")
         if isinstance(draft, FeatureArtifact):
-            return self._feature(draft, request, declared)
-        return self._model(draft, request, declared)
+            review = self._feature(draft, request, declared)
+        else:
+            review = self._model(draft, request, declared)
+        if review.needs_trial:  # A rare field that the live version reads must not stand in the way of each change.
+            read_already = (path for spec in (current.sources if current else ()) for path in spec.fields)
+            review.may_be_absent = frozenset([*request.accept_absent, *read_already])
+        return review
 
     def _feature(self, draft: FeatureArtifact, request: Request, declared: tuple[SourceSpec, ...]) -> Review:
         live = self._serving.live.get(draft.name)
@@ -106,8 +114,9 @@ class Reviewer:
         feature_set = FeatureSet(serving.features | revived, {}, serving.sources | review.sources)
         features = feature_set.features_of(model)
         review.features = list(revived.values())
-        review.needs_trial = live is None or live.sources != model.sources
+        review.needs_trial = live is None or live.sources != model.sources or bool(revived)
         before = {feature.name: feature for feature in serving.features_of(live)} if live else {}
+        review.dropped = sorted(before.keys() - {feature.name for feature in features})
         for after in features:
             if before.get(after.name, after).graph != after.graph:
                 review.comparisons.append(self._comparison(model, before[after.name], after, review))

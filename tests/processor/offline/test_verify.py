@@ -113,7 +113,7 @@ def test_each_vector_is_recomputed_with_the_version_that_served_it(deployment):
         f3.Feature("count", shop.orders.by("user").window("2s").count()),
         f3.Feature("warming", wider.by("user").window("3s").sum(wider.size)),
     ]
-    deployment.publish(f3.Model("m", changed, on=shop.orders), accept_shift="a test")
+    deployment.publish(f3.Model("m", changed, on=shop.orders), accept_shift="a test", accept_absent=["size"])
     deployment.until_serving("m@2")
     shop.serve(range(5, 12))
     report = verify(deployment.settings, "m", 100)

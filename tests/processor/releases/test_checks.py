@@ -40,8 +40,31 @@ def test_a_source_with_no_usable_time_in_real_events_is_refused(deployment):
 def test_the_trial_remarks_on_a_feature_that_is_always_null_and_on_seconds_read_as_milliseconds(deployment):
     deployment.send(20, ts=1_767_225_600)
     misspelt = deployment.source(FIELDS | {"prise": float})
-    verdict = deployment.release(f3.Feature("top", misspelt.by("user").window("1h").max(misspelt.prise)))["top"]
+    top = f3.Feature("top", misspelt.by("user").window("1h").max(misspelt.prise))
+    verdict = deployment.release(top, accept_absent=["prise"])["top"]
     assert 'time_unit="s"' in verdict.notes[0] and verdict.notes[1] == "it is null for all 20 recent events"
+
+
+def test_a_field_that_no_recent_event_has_is_refused_until_its_absence_is_accepted(deployment):
+    deployment.send(20, coupon=None, device={"model": "x"}, items=[], shop=None)
+    more = {"prise": float, "coupon": float, "device": {"modle": str}, "items": [{"n": int}], "shop": {"size": int}}
+    source = deployment.source(FIELDS | more)
+    values = {"typo": source.prise, "inner": source.device.modle == "x", "null": source.coupon}
+    values |= {"in_empty_list": source.items.length(), "in_null": source.shop.size, "sound": source.price}
+    features = [f3.Feature(name, value) for name, value in values.items()]
+    verdicts = deployment.publish(*features, f3.Model("carries", ["sound"], on=source, carry="prise"))
+    reasons = {name: verdict.reason for name, verdict in verdicts.items() if not verdict.ok}
+    assert reasons.keys() == {"typo", "inner", "carries"}
+    assert "did you mean 'price'?" in reasons["typo"] and reasons["typo"].endswith("--accept-absent prise")
+    assert "did you mean 'device.model'?" in reasons["inner"]
+
+    assert outcomes(deployment.publish(*features[:2], accept_absent=["prise"])) == {
+        "typo": "released",
+        "inner": "rejected",
+    }
+    deployment.release(f3.Feature("typo", source.prise * 2))
+    with pytest.raises(f3.F3Error, match="read no field 'pris' for --accept-absent"):
+        deployment.publish(*features, accept_absent=["pris"])
 
 
 def test_a_feature_that_breaks_the_engine_fails_alone_in_a_shared_trial(deployment, monkeypatch):
@@ -87,6 +110,29 @@ def test_dollars_to_cents_is_refused_with_its_figures_until_the_shift_is_accepte
         name: versions[max(versions)].release.accepted for name, versions in deployment.catalogue().versions.items()
     }
     assert accepted == {"spend": "retrained on cents", "ranker": "retrained on cents", "new": None}
+
+
+def test_a_shift_can_be_accepted_for_named_features_only(deployment):
+    def ranker(factor):
+        return deployment.model(deployment.spend(factor), deployment.spend(factor + 1, "other"))
+
+    deployment.send(1000)
+    deployment.release(ranker(1))
+    verdicts = deployment.publish(ranker(100), accept_shift="cents", shift_of=["spend"])
+    assert outcomes(verdicts) == {"spend": "released", "other": "rejected", "ranker": "released"}
+    assert deployment.pins() == ["spend@2", "other@1"]
+    with pytest.raises(f3.F3Error, match="only limits --accept-shift"):
+        deployment.publish(ranker(100), shift_of=["other"])
+
+
+def test_dropping_a_column_from_a_live_model_is_a_shift(deployment):
+    deployment.release(*(deployment.spend(name=name) for name in "abc"), deployment.model())
+    narrow = deployment.model("a")
+    assert "b, as ranker reads it: its column would be dropped" in deployment.publish(narrow)["ranker"].reason
+    assert "c, as ranker reads it" in deployment.publish(narrow, accept_shift="unused", shift_of=["b"])["ranker"].reason
+    deployment.release(narrow, accept_shift="unused", shift_of=["b", "c"])
+    assert deployment.feature_set().models["ranker"].release.accepted == "unused"
+    deployment.release(deployment.model("c", "a"))
 
 
 def test_a_small_change_passes_on_one_shadow_run_for_the_feature_and_its_model(deployment, monkeypatch):

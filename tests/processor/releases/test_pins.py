@@ -60,7 +60,7 @@ def test_a_stale_checkout_moves_no_pin_back_and_drops_no_column(deployment):
     verdicts = deployment.publish(deployment.model(first))
     assert "repeats version 2" in verdicts["ranker"].reason
     assert deployment.pins() == ["spend@3", "double@1"]
-    deployment.release(deployment.model("spend"), revert=["ranker"])
+    deployment.release(deployment.model("spend"), revert=["ranker"], accept_shift="unused")
     assert deployment.pins() == ["spend@3"]
 
 
