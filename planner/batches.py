@@ -1,6 +1,8 @@
 """What goes into the engine and what comes out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +32,21 @@ class Events:
 
 
 Batch = dict[str, Events]  # By topic.
+
+
+class Expired(NamedTuple):
+    """How far a source's state may have expired."""
+
+    time_us: int  # A window has all its events if its trigger is within the grace of this...
+    earliest_us: int  # ...or if even the source's earliest event is still kept.
+
+
+class LateSpan(NamedTuple):
+    """A span of sequence numbers in which some events are so old that state which they need may have expired."""
+
+    start: int
+    end: int
+    expired: Mapping[str, Expired]  # By topic, as of the span's start.
 
 
 @dataclass(frozen=True, slots=True)

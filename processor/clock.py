@@ -18,6 +18,26 @@ class Clock:
 SYSTEM_CLOCK = Clock()
 
 
+# The machine's clock is left alone if it is this close to the broker's.
+TOLERATED_ERROR_MS = 1000
+_correction_ms = 0  # One for the process, as the machine's clock is.
+
+
 def now_ms() -> int:
-    """The machine's milliseconds since the epoch, which is what Kafka's client stamps records with."""
-    return SYSTEM_CLOCK.wall_us() // 1000
+    """Milliseconds since the epoch, as this process stamps its records."""
+    return SYSTEM_CLOCK.wall_us() // 1000 + _correction_ms
+
+
+def record_timestamp() -> int:
+    """For `produce`. It is 0, which leaves the stamping to Kafka's client, unless the machine's clock is wrong.
+
+    A broker refuses a record from the future, and deletes one from the past too soon.
+    """
+    return _correction_ms and now_ms()
+
+
+def correct_record_timestamps(broker_us: int) -> None:
+    global _correction_ms
+    error_ms = (broker_us - SYSTEM_CLOCK.wall_us()) // 1000
+    if abs(error_ms - _correction_ms) > TOLERATED_ERROR_MS:
+        _correction_ms = error_ms if abs(error_ms) > TOLERATED_ERROR_MS else 0

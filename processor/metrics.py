@@ -5,6 +5,7 @@ from prometheus_client import Counter, Gauge, Histogram
 # What one worker took from its own source partitions.
 INGESTED = Counter("f3_ingested_messages", "Messages that this worker read from a source", ["topic"])
 ILL_TYPED = Counter("f3_ill_typed_values", "Values of the wrong type, read as null", ["topic", "field"])
+UNREAD = Gauge("f3_source_unreadable", "1 while this worker cannot read a source", ["topic"])
 LAG_EVENTS = Gauge("f3_source_lag_events", "Unread messages in this worker's partitions of a source", ["topic"])
 LAG_SECONDS = Gauge("f3_source_lag_seconds", "About how long the oldest of them has waited", ["topic"])
 
@@ -13,11 +14,15 @@ EVENTS = Counter("f3_events", "Events that this worker added to its state", ["to
 DUPLICATES = Counter("f3_duplicate_events", "Events ignored for having been seen before", ["topic"])
 HELD_EVENTS = Gauge("f3_held_events", "Events in the journal that wait for a slower partition")
 JOURNAL_LAG = Gauge("f3_journal_lag_records", "Journal records that this worker has yet to read")
+QUIET = Gauge("f3_source_quiet", "1 while a source has had no event for far longer than it usually pauses", ["topic"])
+VANISHED = Gauge(
+    "f3_field_vanished", "1 while a field that features read is all but gone from events", ["topic", "field"]
+)
 CORRUPT_RECORDS = Counter("f3_corrupt_journal_records", "Journal records that were skipped as unreadable")
 
 # Counted when committed, by the one worker that wrote them, so add these up.
 VECTORS = Counter("f3_vectors", "Vectors committed", ["model"])
-LATE = Counter("f3_late_events", "Events sent to the late topic in place of a vector", ["topic"])
+LATE = Counter("f3_late_events", "Events reported in the late topic", ["topic"])
 DEAD_LETTERS = Counter("f3_dead_letters", "Messages sent to the dead-letter topic", ["topic", "reason"])
 SAMPLED_VALUES = Counter("f3_sampled_values", "Feature values looked at, in a few vectors of each batch", ["model"])
 SAMPLED_NULLS = Counter("f3_sampled_nulls", "Those of them that were null", ["model"])

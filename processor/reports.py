@@ -15,25 +15,28 @@ class SourceCoverage(Record):
 
     first_us: int | None = None  # The earliest that the deployment has seen.
     latest_us: int | None = None
-    # Events up to this time have been trimmed, so a window that reaches back to it is null.
+    # Events up to this time were trimmed or lost, so a window that reaches back to it is null.
     trimmed_until_us: int | None = None
     # The same by field path, for fields that were declared after the source's first events.
     missing_until_us: dict[str, int] = {}
+    # The topic is missing, cannot be read, or has lost all its events. Every window over it is null for now.
+    is_unknown: bool = Field(default=False, exclude_if=lambda is_unknown: not is_unknown)
 
 
 class WorkerReport(Record):
     format_version: Literal[1] = 1
     worker: str
-    at_ms: int  # By its own clock.
+    at_ms: int  # By the broker's clock.
     phase: Literal["restoring", "serving"]
     plan: str  # The id of the plan that it serves; empty before the first.
     # Every record of the artifact topic below this offset is in that plan, superseded, set aside, or warming.
     catalogue_offset: int
     warming: tuple[str, ...] = ()  # The labels ("name@3") of features and models that wait for their history.
-    # Why, by label, for versions that wait until their windows are whole, and features that are null until then.
+    # Why, by label, for versions that wait until their windows are whole.
     cold: dict[str, str] = Field(default={}, exclude_if=lambda cold: not cold)
     features: int
     shards: tuple[int, ...]
     lag_events: int
     sources: dict[str, SourceCoverage]  # By topic.
-    unread: tuple[str, ...] = ()  # For each source that it cannot read for now, why.
+    unread: tuple[str, ...] = ()  # What `f3 status` is to warn of, such as a source that cannot be read or is quiet.
+    unread_topics: dict[str, str] = Field(default={}, exclude_if=lambda topics: not topics)  # Why, by topic.

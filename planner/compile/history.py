@@ -10,6 +10,8 @@ import numpy as np
 from f3.planner.compile.terms import Reach, Term
 from f3.planner.opcodes import NEVER
 
+FOR_EVER_US = 2**58 - 1  # The end of a gap that has none yet.
+
 
 @dataclass(frozen=True, slots=True)
 class Gaps:
@@ -25,10 +27,12 @@ class HistoryNeed:
 
     topic: str
     paths: frozenset[str]
-    reach: Reach
+    reach: Reach | None  # None for a table, whose latest rows outlive trimming and expiry.
 
     def warm_from_us(self, gaps: Gaps) -> int:
         """The first trigger time whose window starts after the gaps."""
+        if self.reach is None:
+            return -NEVER
         until = max([gaps.trimmed_until_us, *(gaps.missing_until_us.get(path, -NEVER) for path in self.paths)])
         step = self.reach.hop_us or 1
         return -NEVER if until == -NEVER else (until // step + 1) * step + self.reach.far_us
@@ -38,21 +42,19 @@ _shared_need = lru_cache(maxsize=1 << 14)(HistoryNeed)
 
 
 @lru_cache(maxsize=1 << 17)
-def _need(answer: Term) -> HistoryNeed | None:
+def _need(answer: Term) -> HistoryNeed:
     store, reach = answer.inputs[0].params
-    if store.kind == "table":  # Its rows outlive trimming.
-        return None
     operands = [*answer.inputs[1:], *([store.only] if store.only else [])]
     paths = {leaf.params.path for operand in operands for leaf in operand.leaves} | {path for path, _ in store.keys}
-    return _shared_need(store.topic, frozenset(paths), reach)
+    return _shared_need(store.topic, frozenset(paths), None if store.kind == "table" else reach)
 
 
 def needs_of(columns: Sequence[Term]) -> dict[HistoryNeed, list[int]]:
-    needs: defaultdict[HistoryNeed | None, list[int]] = defaultdict(list)
+    needs: defaultdict[HistoryNeed, list[int]] = defaultdict(list)
     for index, column in enumerate(columns):
         for answer in column.reads:
             needs[_need(answer)].append(index)
-    return {need: indexes for need, indexes in needs.items() if need}
+    return dict(needs)
 
 
 def warm_from(needs: Mapping[HistoryNeed, list[int]], width: int, gaps: Mapping[str, Gaps]) -> np.ndarray:
@@ -62,3 +64,15 @@ def warm_from(needs: Mapping[HistoryNeed, list[int]], width: int, gaps: Mapping[
         if need.topic in gaps and (time := need.warm_from_us(gaps[need.topic])) > -NEVER:
             times[columns] = np.maximum(times[columns], time)
     return times
+
+
+def exact_reaches(needs: Mapping[HistoryNeed, list[int]], width: int) -> dict[str, np.ndarray]:
+    """By topic and then column: how far back the column alone keeps single events. NEVER if it reads none.
+
+    It is its shortest window's length. A table's rows replace each other, and a hop's are folded, at once.
+    """
+    reaches: dict[str, np.ndarray] = {}
+    for need, columns in needs.items():
+        own = reaches.setdefault(need.topic, np.full(width, NEVER))
+        own[columns] = np.minimum(own[columns], need.reach.far_us if need.reach and not need.reach.hop_us else 0)
+    return reaches

@@ -1,18 +1,21 @@
 """Runs events through a plan. The stream, backfill and shadow runs all use this one engine."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain, pairwise
 from operator import methodcaller
 
 import numpy as np
 
-from f3.planner.batches import Assignment, Batch, Ints, Vectors
-from f3.planner.compile.history import Gaps, warm_from
+from f3.artifacts.graph.schema import TIME
+from f3.planner.batches import Assignment, Batch, Events, Ints, LateSpan, Vectors
+from f3.planner.compile.history import Gaps
 from f3.planner.compile.plan import Plan
 from f3.planner.compile.terms import StoreKey
 from f3.planner.opcodes import NEVER
 from f3.planner.runtime.inputs import Inputs
+from f3.planner.runtime.nulls import NullMask
 from f3.planner.runtime.passes import Chunk, Triggers, spans_of
 from f3.planner.runtime.runner import Runner
 from f3.planner.simd.interpreter import Interpreter
@@ -65,16 +68,18 @@ class Engine:
 
     def set_gaps(self, gaps: Mapping[str, Gaps]) -> None:
         self._gaps = gaps
-        self._warm_from = [warm_from(one.needs, one.width, gaps) for one in self.plan.passes]
+        self._null_masks = [NullMask(one, self.plan.sources, gaps) for one in self.plan.passes]
 
-    def run(self, batch: Batch, assignment: Assignment | None = None) -> Iterator[Vectors]:
+    def run(
+        self, batch: Batch, assignment: Assignment | None = None, late_spans: Sequence[LateSpan] = ()
+    ) -> Iterator[Vectors]:
         """Stores the events and yields their vectors, as it is iterated. With no assignment, it does all the work."""
         batch = {topic: events for topic, events in batch.items() if topic in self.plan.sources and len(events.seq)}
-        for section in self._sections(batch):
+        for section in self._sections({topic: self._counted_since(topic, events) for topic, events in batch.items()}):
             inputs_by_topic = {
                 topic: Inputs(self.plan.inputs_by_topic[topic], e, self._interpreter) for topic, e in section.items()
             }
-            yield from self._run_section(inputs_by_topic, assignment)
+            yield from self._run_section(inputs_by_topic, assignment, late_spans)
 
     def expire(self, watermark_us: int, settled_seq: int = NEVER, topic: str | None = None) -> None:
         """Frees what no trigger within its grace of the watermark can see, of one topic or all.
@@ -94,6 +99,12 @@ class Engine:
         for store in self.stores.values():
             store.forget(from_seq)
 
+    def _counted_since(self, topic: str, events: Events) -> Events:
+        if (since_us := self.plan.sources[topic].since_us) is None:
+            return events
+        counted = events.table[TIME].to_numpy() >= since_us
+        return replace(events, counted=counted if events.counted is None else counted & events.counted)
+
     def _sections(self, batch: Batch) -> Iterator[Batch]:
         if not batch:
             return
@@ -107,7 +118,9 @@ class Engine:
             spans = {topic: np.searchsorted(events.seq, [start, end]) for topic, events in batch.items()}
             yield {topic: batch[topic].between(*span) for topic, span in spans.items() if span[0] < span[1]}
 
-    def _run_section(self, inputs_by_topic: dict[str, Inputs], assignment: Assignment | None) -> Iterator[Vectors]:
+    def _run_section(
+        self, inputs_by_topic: dict[str, Inputs], assignment: Assignment | None, late_spans: Sequence[LateSpan]
+    ) -> Iterator[Vectors]:
         plan = self.plan
         rows = {}
         for key, kept in plan.stores.items():
@@ -129,7 +142,7 @@ class Engine:
             slice_bytes = self._worth_calls(SLICE_BYTES, len(chunks))
             self._share(methodcaller("fill", list(chunks.values()), inputs_by_topic, rows, (start, end), slice_bytes))
             for index, chunk in chunks.items():
-                yield from chunk.vectors(self._warm_from[index])
+                yield from chunk.vectors(self._null_masks[index], late_spans)
 
     def _worth_calls(self, limit: int, passes: int) -> int:
         return limit * min(1 + passes // CALLS_PER_LIMIT, MAX_LIMIT_FACTOR) + self._store_bytes

@@ -1,6 +1,6 @@
 """Takes one pass's triggers to their vectors, a chunk at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from f3.artifacts.graph.schema import list_of
-from f3.planner.batches import Assignment, Ints, Vectors
+from f3.planner.batches import Assignment, Ints, LateSpan, Vectors
 from f3.planner.compile.plan import Pass
 from f3.planner.compile.stages import Stage
 from f3.planner.compile.terms import Term
 from f3.planner.runtime.inputs import Inputs
+from f3.planner.runtime.nulls import NullMask
 from f3.planner.simd.arrow_columns import column_of, fill_leaf
 from f3.planner.simd.interpreter import Interpreter
 
@@ -131,10 +132,9 @@ class Chunk:
             values = self._values[start:end] if row_slice is slices[-1] else self._values[:0]
             interpreter.run(work.stage.program, end - start, work.frame, start, cells, values)
 
-    def vectors(self, warm_from: Ints) -> Iterator[Vectors]:
-        values, times, plan = self._values, self.column_groups[0][-1].times, self._triggers.plan
-        if values.size and times.min() < warm_from.max():
-            values[times[:, None] < warm_from] = np.nan
+    def vectors(self, null_mask: NullMask, late_spans: Sequence[LateSpan]) -> Iterator[Vectors]:
+        values, rows, plan = self._values, self.column_groups[0][-1], self._triggers.plan
+        null_mask.apply(values, rows.times, rows.seqs, late_spans)
         ends = accumulate(len(output.columns) for output in plan.outputs)
         for output, wanted, end in zip(plan.outputs, self._triggers.wanted_by, ends, strict=True):
             own, flags = values[:, end - len(output.columns) : end], wanted[self._rows]

@@ -7,12 +7,13 @@ import pyarrow as pa
 
 from f3.artifacts.graph.schema import ID, TIME, SourceSpec
 from f3.planner.batches import Flags, Ints
-from f3.planner.opcodes import NEVER
+from f3.planner.opcodes import NEVER, NULL
 from f3.planner.simd.arrays import used_up, zeroed
 from f3.planner.simd.arrow_columns import column_of, fill_codes
 from f3.planner.state.id_table import EMPTY, MARK, copy_entries, note_ids
 
 MAX_LOAD = 0.8
+ODD_MULTIPLIER = 0x2545_F491_4F6C_DD1D  # Spreads a time over all the bits of a code.
 ENTRIES_PER_PIECE = 1 << 18
 
 
@@ -33,14 +34,23 @@ class SeenIds:
     def __len__(self) -> int:
         return self._count
 
-    def fresh(self, table: pa.Table) -> Flags:
-        """Which rows are no duplicates. Remembers those."""
+    def fresh(self, table: pa.Table, too_old: Ints | None = None) -> Flags:
+        """Which rows are no duplicates. Remembers those.
+
+        `too_old` has NEVER for a row whose like cannot have been forgotten, and else the time to remember it by.
+        Such a row is compared only with others like it, so that it does not matter what has really been forgotten.
+        """
         if self._spec.id is None:
             return np.ones(len(table), bool)
         self.expect(len(table))
         codes, marks, slots = np.empty((3, len(table)), np.int64)
         fill_codes(column_of(table, ID), codes)
-        note_ids(self._table, codes, column_of(table, TIME).to_numpy().copy(), self._spec.grace_us, marks, slots)
+        times = column_of(table, TIME).to_numpy().copy()
+        if too_old is not None:
+            rows = (too_old != NEVER) & (codes != NULL)
+            codes[rows] ^= (times[rows] | 1 << 62) * ODD_MULTIPLIER
+            times[rows] = too_old[rows]
+        note_ids(self._table, codes, times, self._spec.grace_us, marks, slots)
         self._count += int(np.count_nonzero(slots >= 0))
         if self._noted_since_copy is not None:
             self._noted_since_copy.append(slots[slots >= 0])

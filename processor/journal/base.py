@@ -10,8 +10,9 @@ from f3.artifacts.errors import F3Error
 from f3.planner.batches import Batch, Events
 from f3.processor.journal.blocks import Newer, read_blocks, write_blocks
 from f3.processor.journal.checkpoint import load_sequencer, save_sequencer
+from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.records import Corrupt, read_events, write_table
-from f3.processor.journal.sequencer import MicroBatch, Sequencer
+from f3.processor.journal.sequencer import Sequencer
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write

@@ -10,7 +10,7 @@ import xxhash
 from f3.artifacts.errors import F3Error
 from f3.processor.journal.records import Corrupt
 
-MAGIC, FORMAT_VERSION = b"f3p", 1
+MAGIC, FORMAT_VERSION = b"f3p", 2
 SIZES = struct.Struct("<IQQ")  # Of the label, of the content, and their checksum.
 
 Block = tuple[dict[str, Any], Any]  # A JSON label, and bytes or a contiguous array.

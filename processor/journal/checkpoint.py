@@ -1,24 +1,46 @@
 """A sequencer between two records, as blocks."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from pydantic import Field
 
 from f3.artifacts.graph.schema import TIME, Microseconds, Record, SourceSpec, checked
 from f3.planner.opcodes import NEVER
+from f3.processor.journal.activity import Activity
 from f3.processor.journal.blocks import Block
-from f3.processor.journal.coverage import SeenTimes
-from f3.processor.journal.records import PARTITION, Activation, Corrupt, Count, Load, read_events, write_table
-from f3.processor.journal.sequencer import Sequencer
+from f3.processor.journal.coverage import Losses, SeenTimes
+from f3.processor.journal.expiry import Expiry, StoredExpiry
+from f3.processor.journal.records import (
+    MAX_TIME_US,
+    PARTITION,
+    Activation,
+    Corrupt,
+    Count,
+    Load,
+    Moment,
+    Reread,
+    read_events,
+    write_table,
+)
+from f3.processor.journal.sequencer import NO_ARRIVAL_US, Sequencer
 from f3.processor.journal.served import Served, pack_artifacts, unpack_artifacts
 
-_PLAIN_FIELDS = ["offset", "last_digest", "seq", "clock_us", "topic_ids", "seen", "due_us"]
+_PLAIN_FIELDS = [
+    "offset",
+    "last_digest",
+    "seq",
+    "clock_us",
+    "arrival_us",
+    "topic_ids",
+    "seen",
+    "losses",
+    "activity",
+    "due_us",
+]
 _INPUT_FIELDS = ["next_offset", "progress", "last_time", "quiet_until", "at_end", "wait"]
 _HELD_FIELDS = ["key", "floor", "due"]
-
-Moment = Annotated[int, Field(ge=-NEVER, lt=NEVER // 8)]  # A time, or none yet.
 
 
 class Checkpoint(Record):
@@ -33,9 +55,16 @@ class Checkpoint(Record):
     seen: dict[str, SeenTimes]
     loads: tuple[Load, ...]
     due_us: dict[str, Moment]
-    watermarks: dict[str, Moment] = Field(alias="frontiers")
+    group_times: dict[str, Moment] = Field(alias="frontiers")
     inputs: dict[str, list[tuple[Count, Moment, Moment, Moment, bool, Microseconds]]]
     held_topics: int
+    # Version 1 lacks the rest.
+    arrival_us: Moment = NO_ARRIVAL_US
+    losses: dict[str, Losses] = {}
+    activity: dict[str, Activity] = {}
+    rereads: tuple[Reread, ...] = ()
+    reached: dict[str, list[Moment]] = {}  # By topic, then partition.
+    expiry: dict[str, StoredExpiry] | None = None
 
 
 def save_sequencer(sequencer: Sequencer) -> list[Block]:
@@ -52,11 +81,14 @@ def save_sequencer(sequencer: Sequencer) -> list[Block]:
         activation=sequencer.served.activation,
         specs=tuple(sequencer.specs.values()),
         loads=tuple(sequencer.loads),
-        watermarks=merge.watermarks,
+        rereads=tuple(sequencer.rereads),
+        group_times=merge.group_times,
+        reached={topic: merge.inputs["reached"][inputs].tolist() for topic, inputs in merge.inputs_of.items()},
+        expiry=sequencer.expiry.stored(),
         inputs={topic: merge.inputs[inputs][_INPUT_FIELDS].tolist() for topic, inputs in merge.inputs_of.items()},
         held_topics=len(blocks) // 2,
     )
-    return [(checkpoint.model_dump(), pack_artifacts(sequencer.served.stored)), *blocks]
+    return [(checkpoint.model_dump(mode="json"), pack_artifacts(sequencer.served.stored)), *blocks]
 
 
 def load_sequencer(blocks: Iterator[tuple[dict[str, Any], bytearray]]) -> Sequencer:
@@ -68,9 +100,12 @@ def load_sequencer(blocks: Iterator[tuple[dict[str, Any], bytearray]]) -> Sequen
         setattr(sequencer, name, getattr(checkpoint, name))
     sequencer.specs, sequencer.loads = {spec.topic: spec for spec in checkpoint.specs}, list(checkpoint.loads)
     merge = sequencer.merge
-    merge.watermarks = dict(checkpoint.watermarks)
+    merge.group_times, sequencer.rereads = dict(checkpoint.group_times), list(checkpoint.rereads)
+    sequencer.expiry = Expiry(checkpoint.expiry or {})
+    if checkpoint.expiry is None:  # Version 1 expired a whole group's state by one time.
+        sequencer.expiry.raise_to(checkpoint.group_times)
     for topic, inputs in checkpoint.inputs.items():
-        merge.expect(topic, len(inputs))
+        sequencer.expect(topic, len(inputs))
     sequencer.activate(Served(checkpoint.served_offset, checkpoint.activation, unpack_artifacts(memoryview(artifacts))))
     for topic, inputs in checkpoint.inputs.items():  # First, since it decides how rows are held.
         merge.inputs["wait"][merge.inputs_of[topic]] = [wait_us for *_, wait_us in inputs]
@@ -81,9 +116,19 @@ def load_sequencer(blocks: Iterator[tuple[dict[str, Any], bytearray]]) -> Sequen
         homes = merge.inputs_of[topic][table[PARTITION].to_numpy()]
         if not len(table):
             raise Corrupt("it holds an empty batch")
-        slots = merge.hold(sequencer.buffer.put(topic, table), homes, table[TIME].to_numpy().copy(), dues)
+        slots = merge.hold(
+            sequencer.buffer.put(topic, table, -1),
+            homes,
+            table[TIME].to_numpy().copy(),
+            keys.clip(-MAX_TIME_US, MAX_TIME_US),
+            dues,
+        )
         merge.pool["key"][slots], merge.pool["floor"][slots] = keys, floors
     for topic, inputs in checkpoint.inputs.items():  # Last, since holding rows moves them.
         for name, values in zip(_INPUT_FIELDS, zip(*inputs, strict=True), strict=True):
             merge.inputs[name][merge.inputs_of[topic]] = values
+        own = merge.inputs_of[topic]
+        reached = np.minimum(merge.inputs["progress"][own], checkpoint.group_times.get(topic, -NEVER))
+        merge.inputs["reached"][own] = checkpoint.reached.get(topic, reached)
+        merge.inputs["watermark"][own[0]] = merge.inputs["reached"][own].max()
     return sequencer

@@ -33,12 +33,16 @@ def conformed(table: pa.Table, spec: SourceSpec) -> pa.Table:
     schema = journal_schema(spec)
     if table.schema.equals(schema):
         return table
-    absent = absent_fields(table, spec)
-    columns = [_nulls(table, field, absent) if field.name in absent else table[field.name] for field in schema]
-    return pa.Table.from_arrays(columns, schema=schema)
+    return pa.Table.from_arrays([column_or_nulls(table, field) for field in schema], schema=schema)
 
 
-def _nulls(table: pa.Table, field: pa.Field, absent: list[str]) -> pa.Array:
+def column_or_nulls(table: pa.Table, field: pa.Field) -> pa.ChunkedArray:
+    index = table.schema.get_field_index(field.name)
+    is_there = index >= 0 and table.schema.field(index).type == field.type
+    return table.column(index) if is_there else pa.chunked_array([_nulls(table, field)])
+
+
+def _nulls(table: pa.Table, field: pa.Field) -> pa.Array:
     """A new field of a list has a null for each item that the list's other fields have."""
     if not (name := list_of(field.name)):
         return pa.nulls(len(table), field.type)

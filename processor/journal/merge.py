@@ -1,6 +1,7 @@
 """Holds events until no partition can still bring an earlier one."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,24 +9,31 @@ from f3.artifacts.graph.schema import SourceSpec
 from f3.planner.batches import Flags, Ints
 from f3.planner.opcodes import NEVER
 from f3.planner.state.btree import NONE
-from f3.processor.journal.merge_kernels import HELD, INPUT, hold, release
+from f3.processor.journal.merge_kernels import HELD, INPUT, hold, pull_back, release
 
 NO_INPUTS = np.empty(0, np.int64)
-_NEW_INPUT = np.array([(0, -NEVER, -NEVER, -NEVER, False, 0, 0, 0, NONE, NONE)], INPUT)
+_NEW_INPUT = np.array([(0, -NEVER, -NEVER, -NEVER, False, 0, 0, 0, NONE, NONE, -NEVER, 0, -NEVER)], INPUT)
+_TABLE_GRACE_US = NEVER // 2  # No row of a table is late.
+
+
+class Released(NamedTuple):
+    ids: Ints  # In order.
+    late: Flags
+    oldest_us: int  # The least of their times plus their grace.
 
 
 class Merge:
-    """Rows are known by id. Each group of topics has an order and a watermark of its own."""
+    """Rows are known by id. Each group of topics has an order of its own, and each topic a watermark."""
 
     def __init__(self) -> None:
         self.inputs = np.empty(0, INPUT)
         self.inputs_of: dict[str, Ints] = {}  # By topic, then partition: indexes into `inputs`.
-        self.watermarks: dict[str, int] = {}
+        self.group_times: dict[str, int] = {}  # By topic: the time that its group has reached.
         self.pool = np.empty(0, HELD)
         self.held = 0
         self._slots = np.empty(0, np.int64)  # A stack: those from `held` on are free.
         self._specs: Mapping[str, SourceSpec] = {}
-        self._group_of: dict[str, Sequence[str]] = {}
+        self.group_of: dict[str, Sequence[str]] = {}
         self._members: dict[str, Ints] = {}
 
     def held_slots(self) -> Ints:
@@ -33,11 +41,11 @@ class Merge:
 
     def regroup(self, specs: Mapping[str, SourceSpec], groups: Sequence[Sequence[str]]) -> None:
         """A group lists its topics in the order that breaks ties."""
-        self._specs, self._group_of = specs, {topic: group for group in groups for topic in group}
+        self._specs, self.group_of = specs, {topic: group for group in groups for topic in group}
         for group in groups:
-            watermark = max((self.watermarks.get(topic, -NEVER) for topic in group), default=-NEVER)
-            self.watermarks |= dict.fromkeys(group, watermark)
-        for topic in self.inputs_of.keys() - self._group_of.keys():
+            reached = max((self.group_times.get(topic, -NEVER) for topic in group), default=-NEVER)
+            self.group_times |= dict.fromkeys(group, reached)
+        for topic in self.inputs_of.keys() - self.group_of.keys():
             self._expect_backlog(topic)  # Should it be read again.
         self._list_members()
 
@@ -57,18 +65,19 @@ class Merge:
             added = np.arange(len(self.inputs), len(self.inputs) + partitions - len(known))
             self.inputs = np.append(self.inputs, _NEW_INPUT.repeat(len(added)))
             self.inputs_of = self.inputs_of | {topic: np.append(known, added)}
+            self.inputs["first_input"][added] = self.inputs_of[topic][0]
             self._list_members()
 
     def _list_members(self) -> None:
         self._members = {}
-        for topic, group in self._group_of.items():
+        for topic, group in self.group_of.items():
             inputs = self.inputs_of.get(topic, NO_INPUTS)
             idle = inputs[self.inputs["held"][inputs] == 0]  # A queue cannot become a heap while it holds rows.
             self.inputs["wait"][idle] = self._specs[topic].wait_us
-            self.inputs["grace"][inputs] = self._specs[topic].grace_us
+            self.inputs["grace"][inputs] = _TABLE_GRACE_US if self._specs[topic].key else self._specs[topic].grace_us
             self._members[topic] = np.concatenate([self.inputs_of.get(member, NO_INPUTS) for member in group])
 
-    def hold(self, ids: Ints, inputs: Ints, times: Ints, dues: Ints) -> Ints:
+    def hold(self, ids: Ints, inputs: Ints, times: Ints, merge_times: Ints, dues: Ints, is_v1: bool = False) -> Ints:
         """Returns the rows' slots in the pool."""
         if self.held + len(ids) > len(self.pool):
             size = 2 * (self.held + len(ids))
@@ -77,19 +86,34 @@ class Merge:
             self.pool[: len(former)].view(np.int64)[:] = former.view(np.int64)
         slots = self._slots[self.held : self.held + len(ids)].copy()
         self.held += len(ids)
-        hold(self.inputs, self.pool, slots, ids, inputs, times, dues)
+        hold(self.inputs, self.pool, slots, ids, inputs, times, merge_times, dues, is_v1)
         return slots
 
-    def release(self, topic: str) -> tuple[Ints, Flags]:
-        """The ids that the topic's group can now let go, in order, and which of them are late."""
-        members = self._members[topic]
+    def pull_back(self, inputs: Ints, limit_us: int, time_us: int | None = None) -> None:
+        """For inputs that have no wait: moves what lies past a limit back to that, or to an earlier time."""
+        for index in inputs.tolist():
+            pull_back(self.inputs, self.pool, index, limit_us, limit_us if time_us is None else time_us)
+
+    def members(self, topic: str) -> Ints:
+        """The inputs of the topic's group."""
+        return self._members[topic]
+
+    def release(self, topic: str, now_us: int, members: Ints | None = None) -> Released:
+        """What the topic's group, or only some inputs of it, can let go. No watermark passes `now_us`."""
+        members = self._members[topic] if members is None else members
         slots, late = np.empty(self.held, np.int64), np.empty(self.held, bool)
         heads = np.empty(len(members), np.int64)
-        count, watermark = release(self.inputs, members, self.pool, self.watermarks[topic], heads, slots, late)
-        self.watermarks |= dict.fromkeys(self._group_of[topic], watermark)
+        count, reached, oldest = release(self.inputs, members, self.pool, now_us, heads, slots, late)
+        if reached > self.group_times[topic]:
+            self.group_times |= dict.fromkeys(self.group_of[topic], reached)
         self.held -= count
         self._slots[self.held : self.held + count] = slots[:count]
-        return self.pool["id"][slots[:count]], late[:count]
+        return Released(self.pool["id"][slots[:count]], late[:count], oldest)
+
+    def watermark_and_slowest(self, topic: str) -> tuple[int, int]:
+        """The time that the topic's released events have reached, and that which its slowest partition has."""
+        reached = self.inputs["reached"][self.inputs_of.get(topic, NO_INPUTS)].tolist() or [-NEVER]
+        return max(reached), min(reached)
 
     def surplus(self) -> Ints:
         """For each input, the rows that it holds, unless only reading more of it can free the first."""

@@ -22,6 +22,9 @@ INPUT = np.dtype(
         ("held", np.int64),
         ("head", np.int64),
         ("tail", np.int64),  # The newest row, while it is held and has no successor.
+        ("reached", np.int64),  # The time that its released rows have reached.
+        ("first_input", np.int64),  # That of its topic's partition 0...
+        ("watermark", np.int64),  # ...which keeps the greatest time that any of them has reached.
     ]
 )
 # A held row. An input's rows form a skew heap by key; with no wait, that is a plain queue along `right`.
@@ -40,26 +43,45 @@ HELD = np.dtype(
 
 
 @kernel
-def hold(inputs: Any, pool: Any, slots: Any, ids: Any, homes: Any, times: Any, dues: Any) -> None:
-    """Queues rows on their inputs, in these free slots of the pool."""
+def hold(
+    inputs: Any, pool: Any, slots: Any, ids: Any, homes: Any, times: Any, merge_times: Any, dues: Any, is_v1: bool
+) -> None:
+    """Queues rows on their inputs by their merge times, in these free slots of the pool.
+
+    A row is taken for a wild one if its successor is earlier, yet not itself behind. Version 1 did not ask the latter.
+    """
     for index, slot in enumerate(slots):
         row = pool[slot]
         row.id, row.input, row.time, row.due = ids[index], homes[index], times[index], dues[index]
-        source = inputs[row.input]
-        source.progress = max(source.progress, min(source.last_time, row.time))
-        source.last_time, row.floor = row.time, source.progress
+        source, time = inputs[row.input], merge_times[index]
+        is_evidence = is_v1 or time >= source.progress
+        if is_evidence:
+            source.progress, source.last_time = max(source.progress, min(source.last_time, time)), time
+        row.floor = source.progress
         row.left = row.right = NONE
         if source.wait:
-            row.key = row.time
+            row.key = time
             source.head = _meld(pool, source.head, slot)
         else:
-            row.key = max(source.progress, row.time)
+            row.key = max(source.progress, time)
             if source.tail == NONE:
                 source.head = slot
             else:
-                pool[source.tail].key, pool[source.tail].right = source.progress, slot
+                before = pool[source.tail]
+                before.key, before.right = source.progress if is_evidence else before.key, slot
             source.tail = slot
         source.held += 1
+
+
+@kernel
+def pull_back(inputs: Any, pool: Any, index: int, limit: int, time: int) -> None:
+    """Moves what lies past a limit in an input with no wait back to a time, or to the held rows before it."""
+    source, slot = inputs[index], inputs[index].head
+    while slot != NONE:
+        row = pool[slot]
+        time = time if row.key > limit else max(time, row.key)
+        row.key, row.floor, slot = min(row.key, time), min(row.floor, time), row.right
+    source.progress, source.last_time = time if source.progress > limit else source.progress, time
 
 
 @inline
@@ -106,12 +128,12 @@ def _may_go(inputs: Any, members: Any, pool: Any, chosen: int, longest_wait: int
 
 
 @kernel
-def release(inputs: Any, members: Any, pool: Any, watermark: int, heads: Any, out: Any, late: Any) -> tuple[int, int]:
-    """Lists the slots that can go now, in order, among one group's inputs. Returns how many, and the new watermark.
+def release(inputs: Any, members: Any, pool: Any, now: int, heads: Any, out: Any, late: Any) -> tuple[int, int, int]:
+    """Lists the slots that can go now, in order, among some inputs. Ties go to the earlier member.
 
-    Ties go to the earlier member.
+    Returns how many, the time that they reach, and the least of their times plus their grace.
     """
-    count, longest_wait, unsettled = 0, NEVER, 0
+    count, reached, oldest, longest_wait, unsettled = 0, -NEVER, NEVER, NEVER, 0
     for member in range(len(members)):
         source = inputs[members[member]]
         heads[member] = NEVER if source.head == NONE else pool[source.head].key
@@ -121,11 +143,11 @@ def release(inputs: Any, members: Any, pool: Any, watermark: int, heads: Any, ou
         for member in range(len(heads)):
             chosen, least = (member, heads[member]) if heads[member] < least else (chosen, least)
         if least == NEVER:
-            return count, watermark
+            return count, reached, oldest
         source = inputs[members[chosen]]
         if (unsettled or longest_wait != NEVER) and not _may_go(inputs, members, pool, chosen, longest_wait):
             if not source.wait:
-                return count, watermark
+                return count, reached, oldest
             # A source that waits holds its own events. Those of sources that wait less may pass them.
             longest_wait = source.wait - 1
             for member in range(len(members)):
@@ -138,6 +160,9 @@ def release(inputs: Any, members: Any, pool: Any, watermark: int, heads: Any, ou
         source.tail = NONE if source.tail == slot else source.tail
         heads[chosen] = NEVER if source.head == NONE else pool[source.head].key
         unsettled += not _is_settled(source, pool)
-        watermark = max(watermark, min(row.key, source.progress))
-        out[count], late[count] = slot, row.time < max(watermark, row.floor) - source.grace
+        time, topic = min(row.key, source.progress), inputs[source.first_input]
+        reached, oldest = max(reached, time), min(oldest, row.time + source.grace)
+        source.reached = max(source.reached, min(time, now))
+        topic.watermark = max(topic.watermark, source.reached)
+        out[count], late[count] = slot, row.time < max(topic.watermark, min(row.floor, now)) - source.grace
         count += 1

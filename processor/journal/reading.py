@@ -6,7 +6,8 @@ from typing import Self
 
 from confluent_kafka import Message
 
-from f3.processor.journal.sequencer import MicroBatch, Sequencer
+from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.sequencer import Sequencer
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings

@@ -10,8 +10,9 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from f3.artifacts.errors import F3Error, first_complaint
 from f3.artifacts.graph.schema import TIME, Record, SourceSpec, Topic, list_of
+from f3.planner.opcodes import NEVER
 
-MAGIC, FORMAT_VERSION = b"f3j", 1
+MAGIC, FORMAT_VERSION = b"f3j", 2
 PREFIX = struct.Struct("<3sBI")
 MAX_PARTITIONS = 100_000
 MAX_TIME_US = 2**58
@@ -19,6 +20,7 @@ MAX_UNPACKED_BYTES = 2 << 30
 
 # Events in the journal have these besides their decoded columns.
 PARTITION, OFFSET = "$partition", "$offset"
+MERGE_TIME = "$merge_time"  # Only in a record with events that are ahead of their Kafka timestamps.
 LOADED = -1  # The partition of an event that came from a file. Its offset is the id of that load.
 DEAD_SCHEMA = pa.schema(
     [
@@ -32,6 +34,7 @@ DEAD_SCHEMA = pa.schema(
 
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 Time = Annotated[int, Field(gt=-MAX_TIME_US, lt=MAX_TIME_US)]
+Moment = Annotated[int, Field(ge=-NEVER, lt=NEVER // 8)]  # A time, or none yet.
 Partitions = Annotated[int, Field(ge=0, le=MAX_PARTITIONS)]
 
 
@@ -56,9 +59,13 @@ class Ingested(Record):
     topic_id: str = ""  # Its offsets are those of the topic with this id. If another has the name now, it is void.
     partitions: Partitions
     parts: tuple[Part, ...]
-    clock_us: Time  # The writer's clock, never behind one that it has read in the journal.
+    clock_us: Time  # The broker's clock, but never behind one that it has read in the journal.
     live_from_us: Time  # An event from before this may be part of a replay that is still being sent.
     events_bytes: Count = 0
+    # The broker's clock when it was written. Version 1 had none, and its records keep the order that it gave them.
+    arrival_us: Time | None = None
+    lost: dict[Partitions, Count] = {}  # By partition: its part's offsets below this were deleted before being read.
+    is_unreadable: bool = False  # Its parts are at their end only because the topic cannot be read for now.
 
 
 class Identity(Record):
@@ -69,6 +76,7 @@ class Identity(Record):
     id: str
     replaces: str = ""  # The id in force. If that has changed, this is void.
     partitions: Partitions
+    may_have_lost: bool = False  # The topic that it replaces may have had events that f3 never read.
 
 
 class History(Record):
@@ -90,6 +98,28 @@ class Load(Record):
     first_offset: Count  # Of the journal; its events lie at or after this.
 
 
+class Patch(Record):
+    """Its body is an Arrow stream of newly declared fields, for events of one partition that the journal has."""
+
+    kind: Literal["patch"] = "patch"
+    topic: Topic
+
+
+class Reread(Record):
+    """Completes the patches that give some fields to a topic's past events. They count once this is activated."""
+
+    kind: Literal["reread"] = "reread"
+    topic: Topic
+    fields: tuple[str, ...]
+    missing_until_us: Moment  # The topic no longer had the events up to this time.
+    first_offset: Count  # The patches lie between these offsets of the journal.
+    end_offset: Count
+
+    def has(self, path: str, missing_before: int) -> bool:
+        """Whether it read a field that the journal's events lack up to an offset."""
+        return path in self.fields and self.first_offset > missing_before
+
+
 class Activation(Record):
     """Changes what is served, from the next event on. Its body is the new artifacts, packed."""
 
@@ -102,7 +132,9 @@ class Activation(Record):
     sources: tuple[SourceSpec, ...] = ()
     partitions: dict[str, Partitions] = {}
     groups: tuple[tuple[Topic, ...], ...] = ()  # The topics that are read. Each group is merged on its own.
+    reads: dict[Topic, tuple[Topic, ...]] = {}  # For each topic that triggers models, the others that they read.
     loads: tuple[Load, ...] = ()
+    rereads: tuple[Reread, ...] = ()
     first_offset: Count = 0  # Where the journal started...
     trimmed_until_us: dict[str, Time] = {}  # ...and the latest event of each topic that it had lost.
     shards: int = Field(1, ge=1, le=MAX_PARTITIONS)
@@ -117,7 +149,7 @@ class Activation(Record):
         return self
 
 
-Header = Ingested | Identity | History | Load | Activation
+Header = Ingested | Identity | History | Load | Patch | Reread | Activation
 _HEADER: TypeAdapter[Header] = TypeAdapter(Annotated[Header, Field(discriminator="kind")])
 
 
@@ -154,6 +186,8 @@ def read_table(body: Any) -> pa.Table:
         table.validate(full=True)
         if len(set(table.column_names)) < table.num_columns:
             raise Corrupt("it names a column twice")
+    except MemoryError:  # Arrow's is one of its own errors too, but says nothing of the record.
+        raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise Corrupt(f"its events are unreadable: {error}") from None
     return table
@@ -198,5 +232,7 @@ def unpack(packed: Any) -> bytes:
         if size > MAX_UNPACKED_BYTES:
             raise Corrupt("it claims to be larger than any plan")
         return bytes(pa.decompress(packed[8:], size, "zstd", asbytes=True))
+    except MemoryError:
+        raise
     except (struct.error, pa.ArrowException, OSError) as error:
         raise Corrupt(f"it does not decompress: {error}") from None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +10,20 @@ import xxhash
 
 from f3.artifacts.durations import SECOND_US
 from f3.artifacts.graph.schema import TIME, SourceSpec
-from f3.planner.batches import Batch, Events, Flags, Ints
+from f3.planner.batches import Batch, Events, Expired, Ints, LateSpan
 from f3.planner.compile.history import Gaps
 from f3.planner.opcodes import NEVER
+from f3.processor.journal.activity import Activity
 from f3.processor.journal.columns import absent_fields
-from f3.processor.journal.coverage import SeenTimes, gaps_of
+from f3.processor.journal.coverage import ANY_PARTITION, Losses, SeenTimes, gaps_under
 from f3.processor.journal.event_buffer import EventBuffer
-from f3.processor.journal.merge import Merge
+from f3.processor.journal.expiry import Expiry
+from f3.processor.journal.merge import NO_INPUTS, Merge, Released
+from f3.processor.journal.merge_times import TABLE_TIME_US, merge_times, pull_back_from_future
+from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.records import (
     LOADED,
+    MERGE_TIME,
     OFFSET,
     PARTITION,
     Activation,
@@ -27,6 +32,9 @@ from f3.processor.journal.records import (
     Identity,
     Ingested,
     Load,
+    Part,
+    Patch,
+    Reread,
     read_dead_letters,
     read_events,
     read_record,
@@ -35,34 +43,11 @@ from f3.processor.journal.served import Served, unpack_artifacts
 
 # In a replay a moment of lag is hours of event time, so a partition must stay quiet this long to count as idle.
 REPLAY_SETTLE_US = SECOND_US
+NO_ARRIVAL_US = NEVER // 16  # Later than any event.
+LIVE_US = 60 * SECOND_US  # A source whose latest events are this recent has no backlog.
 EVENTS_PER_MICRO_BATCH = 32_768
 
 log = logging.getLogger("f3.journal")
-
-
-@dataclass(frozen=True, slots=True)
-class MicroBatch:
-    """What some consecutive records let go. Events that may not trigger are late, or came from a load."""
-
-    offset: int  # Of the first of those records.
-    start: int  # Sequence numbers.
-    end: int
-    by_topic: Batch
-    dead: list[tuple[str, Events]]
-    served: Served
-    gaps: Mapping[str, Gaps]
-    watermarks: Mapping[str, int]  # After it. No later trigger is more than its grace behind its topic's.
-
-    def between(self, start: int, end: int) -> "MicroBatch":
-        """By sequence number. Only the micro-batch's last part has its watermarks."""
-
-        def cut(events: Events) -> Events:
-            return events.between(*np.searchsorted(events.seq, [start, end]))
-
-        batch = {topic: part for topic, events in self.by_topic.items() if len((part := cut(events)).seq)}
-        dead = [(topic, part) for topic, events in self.dead if len((part := cut(events)).seq)]
-        watermarks = self.watermarks if end == self.end else {}
-        return replace(self, start=start, end=end, by_topic=batch, dead=dead, watermarks=watermarks)
 
 
 @dataclass(slots=True)
@@ -71,7 +56,8 @@ class _Pending:
     start: int
     ids: list[Ints] = field(default_factory=list)
     seqs: list[Ints] = field(default_factory=list)
-    triggers: list[Flags] = field(default_factory=list)
+    late: list[Ints] = field(default_factory=list)
+    late_spans: list[LateSpan] = field(default_factory=list)
     dead: list[tuple[str, Events]] = field(default_factory=list)
     loaded: Batch = field(default_factory=dict)  # A micro-batch of its own, with whatever fields the load has.
 
@@ -82,15 +68,19 @@ class Sequencer:
         self.last_digest = 0  # Of the one before it.
         self.seq = 0
         self.clock_us = -NEVER
+        self.arrival_us = NO_ARRIVAL_US  # The broker's clock at the last record that gave it.
         self.served = Served()
         self.specs: dict[str, SourceSpec] = {}  # The latest declaration of every topic that there has been.
         self.topic_ids: dict[str, tuple[str, ...]] = {}  # Of all the topics that have had each name, oldest first.
         self.seen: dict[str, SeenTimes] = {}
         self.loads: list[Load] = []  # All that were completed, activated or not.
+        self.rereads: list[Reread] = []  # The same.
+        self.activity: dict[str, Activity] = {}
+        self.losses: dict[str, Losses] = {}  # For each topic that has been found.
         self.due_us: dict[str, int] = {}  # By topic: the clock at which the last of its events stops waiting.
-        self.merge, self.buffer = Merge(), EventBuffer()
+        self.merge, self.buffer, self.expiry = Merge(), EventBuffer(), Expiry()
         self.gaps: dict[str, Gaps] = {}
-        self.discontinuities = 0  # Records that skipped offsets, which makes their writer go back.
+        self.discontinuities = 0  # Records that skipped offsets or lacked fields, which makes their writer go back.
         self.corrupt = 0
         self._pending = _Pending(0, 0)
 
@@ -116,9 +106,14 @@ class Sequencer:
                 yield from self._cut()
                 self.activate(served)
                 for group in header.groups:
-                    self._emit(*self.merge.release(group[0]))
+                    self._emit(group[0], self.merge.release(group[0], self.arrival_us))
         elif isinstance(header, Identity):
             self._identify(header)
+            yield from self._update_gaps()
+        elif isinstance(header, Patch):
+            read_events(body)  # Only to report one that is corrupt.
+        elif isinstance(header, Reread):
+            self.rereads.append(header)
         elif isinstance(header, Load):
             self.loads.append(header)
         elif isinstance(header, History):
@@ -137,21 +132,32 @@ class Sequencer:
         topic, known = header.topic, self.topic_ids.get(header.topic, ())
         if header.replaces == current_id(self.topic_ids, topic) and header.id not in known:
             self.topic_ids = self.topic_ids | {topic: (*known, header.id)}
-            self.merge.expect(topic, header.partitions)
+            self.expect(topic, header.partitions)
             if known:
                 self.merge.restart(topic)
+                losses = self.losses.get(topic, Losses()).model_copy(update={"first_offsets": {}})
+                if header.may_have_lost and topic in self.seen:
+                    losses = losses.began(ANY_PARTITION, False, self.seen[topic].latest_us)
+                self.losses[topic] = losses
+
+    def expect(self, topic: str, partitions: int) -> None:
+        self.merge.expect(topic, partitions)
+        if partitions and topic not in self.losses:
+            self.losses[topic] = Losses()
 
     def activate(self, served: Served) -> None:
         for topic, spec in served.sources.items():
             if topic in self.seen and topic in self.specs:
                 known = self.specs[topic].fields
                 new = [path for path, kind in spec.fields.items() if known.get(path) != kind]
-                self.seen[topic] = self.seen[topic].lacking(new, self.seen[topic].latest_us)
+                # Version 1 had no `reads`. What it declared is not read again, so an upgrade changes no value.
+                offset = served.offset if served.activation.reads else None
+                self.seen[topic] = self.seen[topic].lacking(new, self.seen[topic].latest_us, offset)
         self.served, self.specs = served, self.specs | served.sources
         self.merge.regroup(self.specs, served.activation.groups)
         for topic in served.ingested:
-            self.merge.expect(topic, served.activation.partitions.get(topic, 0))
-        self.gaps = self._find_gaps()
+            self.expect(topic, served.activation.partitions.get(topic, 0))
+        self.gaps = gaps_under(self.served.activation, self.seen, self.losses)
 
     def awaited_until_us(self) -> dict[str, int]:
         """For each topic whose group holds events: the clock until which word of its being quiet would free some."""
@@ -162,10 +168,12 @@ class Sequencer:
         return awaited
 
     def empty_micro_batch(self) -> MicroBatch:
-        return MicroBatch(self.offset, self.seq, self.seq, {}, [], self.served, self.gaps, dict(self.merge.watermarks))
+        return MicroBatch(self.offset, self.seq, self.seq, {}, [], self.served, self.gaps, self.expiry.times_us)
 
-    def _find_gaps(self) -> dict[str, Gaps]:
-        return {topic: gaps_of(topic, self.seen.get(topic), self.served.activation) for topic in self.served.sources}
+    def _update_gaps(self) -> Iterator[MicroBatch]:
+        if (gaps := gaps_under(self.served.activation, self.seen, self.losses)) != self.gaps:
+            yield from self._cut()
+            self.gaps = gaps
 
     def _ingest(self, header: Ingested, body: memoryview) -> Iterator[MicroBatch]:
         topic, merge = header.topic, self.merge
@@ -173,8 +181,13 @@ class Sequencer:
         dead = read_dead_letters(body[header.events_bytes :]) if len(body) > header.events_bytes else None
         if any(part.partition >= header.partitions for part in header.parts):
             raise Corrupt("it names a partition that its topic does not have")
-        merge.expect(topic, header.partitions)
-        inputs = merge.inputs_of.get(topic, np.empty(0, np.int64))
+        absent = [] if events is None else absent_fields(events, self.specs[topic])
+        if absent and header.arrival_us is not None:  # Its writer had yet to hear of a new field.
+            self.discontinuities += 1
+            return
+        coverage = self.seen.get(topic), self.losses.get(topic)
+        self.expect(topic, header.partitions)
+        inputs = merge.inputs_of.get(topic, NO_INPUTS)
         # Only rows that continue their partition count, so a repeat from a former owner is harmless.
         wanted_from = np.full(len(inputs) + 1, NEVER)
         for part in header.parts:
@@ -183,51 +196,117 @@ class Sequencer:
             if part.start <= next_offset <= part.end:
                 wanted_from[part.partition] = next_offset
         events, dead = _from_offsets(events, wanted_from), _from_offsets(dead, wanted_from)
+        accepted = [part for part in header.parts if wanted_from[part.partition] != NEVER]
+        self.clock_us = max(self.clock_us, header.clock_us)
+        if header.arrival_us is not None:
+            self.arrival_us = header.arrival_us
+            if self.specs[topic].key is not None:  # Version 1 merged a table's rows by their times.
+                merge.pull_back(inputs[merge.inputs["last_time"][inputs] > TABLE_TIME_US], TABLE_TIME_US)
+        self._note_losses(header, accepted, wanted_from)
         if events is not None:
-            yield from self._note_coverage(topic, events)
+            self._note_times(topic, events, absent)
+        if (losses := self.losses.get(topic)) and losses.open_ended:
+            at_end = [part.partition for part in accepted if part.at_end and not header.is_unreadable]
+            grace_us = self.specs[topic].grace_us
+            self.losses[topic] = losses.ended(events, at_end, self.seen.get(topic), grace_us, self.arrival_us)
+        if (
+            absent
+            or _first_us(coverage[0]) != _first_us(self.seen.get(topic))
+            or coverage[1] is not self.losses.get(topic)
+        ):
+            yield from self._update_gaps()
+        if events is not None:
             self._hold(header, events, inputs)
         if dead is not None:
             self._pending.dead.append((topic, Events(dead, self._number(len(dead)))))
-        self.clock_us = max(self.clock_us, header.clock_us)
-        for part in header.parts:
-            if wanted_from[part.partition] != NEVER:
-                source = merge.inputs[inputs[part.partition]]
-                source["next_offset"], source["at_end"] = part.end, part.at_end
-                if part.at_end:
-                    source["quiet_until"] = max(source["quiet_until"], header.clock_us)
-        self._emit(*merge.release(topic))
+        for part in accepted:
+            source = merge.inputs[inputs[part.partition]]
+            source["next_offset"], source["at_end"] = part.end, part.at_end
+            if part.at_end:
+                source["quiet_until"] = max(source["quiet_until"], header.clock_us)
+        self._release(header)
 
-    def _note_coverage(self, topic: str, events: pa.Table) -> Iterator[MicroBatch]:
+    def _release(self, header: Ingested) -> None:
+        topic, merge = header.topic, self.merge
+        group = merge.group_of[topic]
+        self._emit(topic, merge.release(topic, self.arrival_us))
+        if header.arrival_us is None:  # Version 1 expired a whole group's state by one time.
+            self.expiry.raise_to(dict.fromkeys(group, merge.group_times[topic]))
+            return
+        if pull_back_from_future(merge, topic, header.arrival_us):
+            self._emit(topic, merge.release(topic, self.arrival_us))
+        for subgroup in self.served.subgroups[topic] if merge.held else ():
+            # With no backlog of their own, these need not wait for a topic that none of their triggers reads.
+            members = np.concatenate([merge.inputs_of.get(member, NO_INPUTS) for member in subgroup])
+            inputs = merge.inputs[members]
+            if inputs["at_end"].all() and inputs["last_time"].max(initial=-NEVER) > header.arrival_us - LIVE_US:
+                self._emit(topic, merge.release(topic, self.arrival_us, members))
+        self.expiry.advance([self.specs[t] for t in group], self.served.activation.reads, merge, header.arrival_us)
+
+    def _note_losses(self, header: Ingested, accepted: list[Part], wanted_from: Ints) -> None:
+        topic = header.topic
+        if not (losses := self.losses.get(topic)) or not (header.lost or header.is_unreadable or losses.unreadable):
+            return
+        heard = {part.partition for part in accepted}
+        for partition, first_left in header.lost.items():
+            if partition in heard and first_left > wanted_from[partition]:
+                is_start = not wanted_from[partition] and len(self.topic_ids.get(topic, ())) < 2
+                reached_us = int(self.merge.inputs["progress"][self.merge.inputs_of[topic][partition]])
+                losses = losses.began(partition, is_start, reached_us)
+                if not wanted_from[partition]:
+                    losses = losses.model_copy(update={"first_offsets": losses.first_offsets | {partition: first_left}})
+        unreadable = losses.unreadable | heard if header.is_unreadable else losses.unreadable - heard
+        self.losses[topic] = losses.model_copy(update={"unreadable": unreadable})
+
+    def _note_times(self, topic: str, events: pa.Table, absent: list[str]) -> None:
         times = events[TIME].to_numpy()
-        first_us, latest_us = int(times.min()), int(times.max())
-        is_earliest = topic not in self.seen or first_us < self.seen[topic].first_us
+        first_us, latest_us = int(times.min()), min(int(times.max()), self.arrival_us)
         before = self.seen.get(topic) or SeenTimes(first_us=first_us, latest_us=latest_us)
         update = {"first_us": min(first_us, before.first_us), "latest_us": max(latest_us, before.latest_us)}
         self.seen[topic] = before.model_copy(update=update)
-        if absent := absent_fields(events, self.specs[topic]):  # Its writer had yet to hear of a new field.
+        if absent:
             self.seen[topic] = self.seen[topic].lacking(absent, latest_us)
-        if (absent or is_earliest) and (gaps := self._find_gaps()) != self.gaps:
-            yield from self._cut()
-            self.gaps = gaps
+        if self.arrival_us != NO_ARRIVAL_US and self.specs[topic].key is None:
+            self.activity.setdefault(topic, Activity(self.arrival_us)).note(events, self.arrival_us)
 
     def _hold(self, header: Ingested, events: pa.Table, inputs: Ints) -> None:
-        times = events[TIME].to_numpy().copy()
-        wait_us = self.specs[header.topic].wait_us
-        # Once the merge has reached the present, an old event is merely late, and must not hold up those behind it.
-        is_replayed = np.maximum(times, self.merge.watermarks[header.topic]) < header.live_from_us
-        dues = header.clock_us + np.where(is_replayed, max(wait_us, REPLAY_SETTLE_US), wait_us)
-        self.due_us[header.topic] = max(self.due_us.get(header.topic, -NEVER), int(dues.max()))
-        self.merge.hold(self.buffer.put(header.topic, events), inputs[events[PARTITION].to_numpy()], times, dues)
+        spec, merge = self.specs[header.topic], self.merge
+        times = places = events[TIME].to_numpy().copy()
+        if header.arrival_us is not None:
+            places = merge_times(events, spec, merge, header.arrival_us)
+        if header.arrival_us is not None and spec.key is not None:
+            dues = np.full(len(times), -NEVER)
+        else:
+            # Once the merge has reached the present, an old event is merely late, and must not hold up those behind it.
+            is_replayed = np.maximum(times, merge.group_times[spec.topic]) < header.live_from_us
+            dues = header.clock_us + np.where(is_replayed, max(spec.wait_us, REPLAY_SETTLE_US), spec.wait_us)
+        self.due_us[spec.topic] = max(self.due_us.get(spec.topic, -NEVER), int(dues.max()))
+        self.expiry.count(spec.topic, len(times))
+        ids = self.buffer.put(
+            spec.topic, events.drop_columns(MERGE_TIME) if MERGE_TIME in events.column_names else events, self.offset
+        )
+        merge.hold(ids, inputs[events[PARTITION].to_numpy()], times, places, dues, header.arrival_us is None)
 
     def _number(self, count: int) -> Ints:
         self.seq += count
         return np.arange(self.seq - count, self.seq)
 
-    def _emit(self, ids: Ints, late: Flags) -> None:
-        if len(ids):
-            self._pending.ids.append(ids)
-            self._pending.seqs.append(self._number(len(ids)))
-            self._pending.triggers.append(~late)
+    def _emit(self, topic: str, released: Released) -> None:
+        """Numbers what the topic's group has released, and notes what had expired by then if that could matter."""
+        if not len(released.ids):
+            return
+        pending, seqs, expiry_us = self._pending, self._number(len(released.ids)), self.expiry.times_us
+        pending.ids.append(released.ids)
+        pending.seqs.append(seqs)
+        if released.late.any():
+            pending.late.append(seqs[released.late])
+        if passed := [t for t in self.merge.group_of[topic] if expiry_us.get(t, -NEVER) > released.oldest_us]:
+            expired = {t: Expired(expiry_us[t], self._earliest_us(t)) for t in passed}
+            pending.late_spans.append(LateSpan(self.seq - len(seqs), self.seq, expired))
+
+    def _earliest_us(self, topic: str) -> int:
+        loaded = (load.from_us for load in self.served.activation.loads if load.topic == topic)
+        return min([_first_us(self.seen.get(topic)), *loaded])
 
     def _cut(self) -> Iterator[MicroBatch]:
         pending, self._pending = self._pending, _Pending(self.offset, self.seq)
@@ -236,13 +315,24 @@ class Sequencer:
         batch = pending.loaded
         if pending.ids:
             ids, seqs = np.concatenate(pending.ids), np.concatenate(pending.seqs)
-            triggers = np.concatenate(pending.triggers)
             for topic, places, table in self.buffer.gather(ids, self.specs, take=True):
-                batch[topic] = Events(table, seqs[places], None if triggers.all() else triggers[places])
-        watermarks = dict(self.merge.watermarks)
+                batch[topic] = Events(table, seqs[places])
         yield MicroBatch(
-            pending.offset, pending.start, self.seq, batch, pending.dead, self.served, self.gaps, watermarks
+            offset=pending.offset,
+            start=pending.start,
+            end=self.seq,
+            by_topic=batch,
+            dead=pending.dead,
+            served=self.served,
+            gaps=self.gaps,
+            expiry_us=self.expiry.times_us,
+            late_spans=pending.late_spans,
+            late=np.concatenate(pending.late) if pending.late else None,
         )
+
+
+def _first_us(seen: SeenTimes | None) -> int:
+    return seen.first_us if seen else NEVER
 
 
 def current_id(topic_ids: Mapping[str, tuple[str, ...]], topic: str) -> str:

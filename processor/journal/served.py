@@ -45,6 +45,21 @@ class Served:
         return {topic: spec for topic, spec in self.sources.items() if topic in read}
 
     @cached_property
+    def subgroups(self) -> dict[str, tuple[tuple[str, ...], ...]]:
+        """By topic, the parts of its group whose triggers read nothing of the rest."""
+        found: dict[str, tuple[tuple[str, ...], ...]] = {}
+        reads = self.activation.reads
+        for group in self.activation.groups:
+            parts = []
+            for trigger in filter(reads.__contains__, group):
+                needed = [trigger]
+                for topic in needed:
+                    needed += [other for other in reads.get(topic, ()) if other not in needed]
+                parts.append(tuple(topic for topic in group if topic in needed))
+            found |= dict.fromkeys(group, tuple(part for part in dict.fromkeys(parts) if part != group))
+        return found
+
+    @cached_property
     def id(self) -> str:
         """The same wherever the same artifacts are served from the same sources."""
         if self.offset < 0:

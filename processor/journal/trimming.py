@@ -1,6 +1,6 @@
 """Deletes the journal's oldest records, once what still matters in them has been saved in a new base."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from uuid import uuid4
 
 import numpy as np
@@ -12,15 +12,18 @@ from f3.planner.batches import Events, Flags
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.base import Base, read_base, write_base
 from f3.processor.journal.columns import conformed
+from f3.processor.journal.patches import Patches
 from f3.processor.journal.reading import JournalReader
 from f3.processor.journal.records import (
     LOADED,
     OFFSET,
     PARTITION,
     Corrupt,
+    Header,
     History,
     Ingested,
     Load,
+    Patch,
     read_events,
     read_record,
 )
@@ -44,13 +47,15 @@ def trim(
     below: int,
     loads: Sequence[Load] = (),
     stopping: Stopping = lambda: False,
+    tables: Collection[str] = (),
 ) -> int:
     """Drops events before their topic's time, from records below an offset. Returns the journal's new start.
 
-    A table's latest rows are kept, and so is every event of a topic that has no time here.
+    The latest rows of the `tables` are kept, and so is every event of a topic that has no time here.
     """
     base = read_base(settings)
-    cut = _choose_cut(settings, base, before_us, below, stopping)
+    tables = {*tables, *(topic for topic, spec in base.sequencer.specs.items() if spec.key)}
+    cut, patches = _choose_cut(settings, base.sequencer.offset, before_us, below, tables, stopping)
     if cut == base.sequencer.offset:
         return cut
 
@@ -66,6 +71,7 @@ def trim(
                 parts.setdefault(topic, []).append(surviving(topic, [events]))
     survivors = {topic: surviving(topic, own) for topic, own in parts.items()}
     base.survivors = {topic: events for topic, events in survivors.items() if len(events.seq)}
+    base.survivors = patches.applied_to(base.micro_batch()).by_topic
 
     # In this order, so that a crash between two lines leaves a base from which the journal is whole.
     producer, topics = clients.producer(settings, defaults={"compression.type": "zstd"}), Topics(settings)
@@ -82,33 +88,37 @@ def trim(
     return cut
 
 
-def _choose_cut(settings: Settings, base: Base, before_us: Mapping[str, int], below: int, stopping: Stopping) -> int:
-    cut = base.sequencer.offset
+def _choose_cut(
+    settings: Settings, cut: int, before_us: Mapping[str, int], below: int, tables: Collection[str], stopping: Stopping
+) -> tuple[int, Patches]:
+    """From the journal's present start. Also gives the patches that it has read, which may be cut off."""
     dropped = surviving = 0
+    patch_records = []
     with Follower(settings, Topics(settings).journal, cut) as follower:
         for record in follower.catch_up(below):
             offset = record.offset() or 0
             if offset >= below or surviving > MAX_SURVIVORS or stopping():
                 break
-            topic, times = _times_in(record.value())
+            header, times = _times_in(record.value())
+            topic = header.source.topic if isinstance(header, History) else getattr(header, "topic", "")
+            patch_records += [record.value()] if isinstance(header, Patch) else []
             old = int(np.count_nonzero(times < before_us.get(topic, -NEVER)))
-            is_table = topic in base.sequencer.specs and base.sequencer.specs[topic].key is not None
-            dropped, surviving = dropped + old, surviving + (0 if is_table else len(times) - old)
+            dropped, surviving = dropped + old, surviving + (0 if topic in tables else len(times) - old)
             if old and surviving * DROPPED_PER_SURVIVOR <= dropped + 1000:
                 cut = offset + 1
-    return cut
+    return cut, Patches(patch_records)
 
 
-def _times_in(value: bytes | None) -> tuple[str, np.ndarray]:
+def _times_in(value: bytes | None) -> tuple[Header | None, np.ndarray]:
     try:
         header, body = read_record(value)
         if isinstance(header, History):
-            return header.source.topic, read_events(body)[TIME].to_numpy()
+            return header, read_events(body)[TIME].to_numpy()
         if isinstance(header, Ingested) and header.events_bytes:
-            return header.topic, read_events(body[: header.events_bytes])[TIME].to_numpy()
+            return header, read_events(body[: header.events_bytes])[TIME].to_numpy()
+        return header, np.empty(0, np.int64)
     except Corrupt:
-        pass
-    return "", np.empty(0, np.int64)
+        return None, np.empty(0, np.int64)
 
 
 def _survivors(base: Base, topic: str, parts: list[Events], before_us: int, loads: Sequence[Load]) -> Events:

@@ -40,10 +40,11 @@ class Needs:
     partitions: int = 1
     ordered: bool = True  # Its records need one order, so it cannot have more partitions.
     message_bytes: int = MAX_MESSAGE_BYTES + FRAMING_BYTES
+    timestamps: Literal["CreateTime", "LogAppendTime"] = "CreateTime"
 
     def config(self) -> dict[str, str]:
         safe = {"max.message.bytes": str(self.message_bytes), "unclean.leader.election.enable": "false"}
-        return CONFIGS[self.keeps] | safe | {"message.timestamp.type": "CreateTime"}
+        return CONFIGS[self.keeps] | safe | {"message.timestamp.type": self.timestamps}
 
     def complaint(self, partitions: int, config: Mapping[str, str]) -> str | None:
         """Why a topic like this would lose data, and how to mend it."""
@@ -79,12 +80,14 @@ class Topics:
         self.base = prefix + "base"
         self.journal = prefix + "journal"
         self.shards = prefix + "shards"
+        self.clock = prefix + "clock"
         self.late = prefix + "late"
         self.dead_letters = prefix + "dead-letters"
         compacted = (self.artifacts, self.releases, self.layouts, self.status, self.base)
         self._needs = dict.fromkeys(compacted, Needs("latest")) | {
             self.journal: Needs("all"),
             self.shards: Needs("latest", settings.shards, ordered=False, message_bytes=MAX_VECTOR_BYTES),
+            self.clock: Needs("latest", message_bytes=MAX_VECTOR_BYTES, timestamps="LogAppendTime"),
             self.late: Needs("recent", ordered=False),
             self.dead_letters: Needs("recent", ordered=False),
         }
@@ -125,6 +128,19 @@ def create_topic(settings: Settings, name: str, partitions: int = -1, config: Ma
     """
     topic = NewTopic(name, partitions, config=dict(config))
     return _create_missing(clients.admin(settings), settings, [topic])[name]
+
+
+def is_compacted(settings: Settings, topic: str) -> bool:
+    """False if the cluster will not say. Raises Unreachable."""
+    try:
+        return (
+            not settings.embedded
+            and "compact" in _configs(clients.admin(settings), settings, [topic])[topic]["cleanup.policy"]
+        )
+    except clients.Unreachable:
+        raise
+    except F3Error:
+        return False
 
 
 def partition_count(client: Consumer | Producer | AdminClient, settings: Settings, topic: str) -> int:

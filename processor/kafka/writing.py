@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
+from f3.processor.clock import record_timestamp
 from f3.processor.kafka import clients
 from f3.processor.settings import Settings
 
@@ -34,10 +35,10 @@ def write(producer: Producer, settings: Settings, topic: str, records: Iterable[
     try:
         for key, value in records:
             try:
-                producer.produce(topic, value, key, partition=0, on_delivery=delivered)
+                producer.produce(topic, value, key, partition=0, on_delivery=delivered, timestamp=record_timestamp())
             except BufferError:
                 drain()
-                producer.produce(topic, value, key, partition=0, on_delivery=delivered)
+                producer.produce(topic, value, key, partition=0, on_delivery=delivered, timestamp=record_timestamp())
         drain()
     except KafkaException as error:
         errors.append(error.args[0])

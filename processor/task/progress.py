@@ -7,11 +7,14 @@ from zlib import crc32
 import numpy as np
 
 from f3.planner.batches import Flags, Ints
+from f3.planner.compile.history import Gaps
 from f3.planner.opcodes import NEVER
-from f3.processor.journal.coverage import SeenTimes
+from f3.processor.journal.activity import Activity
+from f3.processor.journal.coverage import Losses, SeenTimes, gaps_under
 from f3.processor.journal.merge_kernels import INPUT
-from f3.processor.journal.records import Load
-from f3.processor.journal.sequencer import MicroBatch, current_id
+from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.records import Activation, Load, Reread
+from f3.processor.journal.sequencer import current_id
 from f3.processor.journal.served import Served
 from f3.processor.task.state import StateSpec
 
@@ -30,7 +33,11 @@ class Progress:
     inputs_of: Mapping[str, Ints] = field(default_factory=dict)
     surplus: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # By input: rows that wait for the others.
     seen: Mapping[str, SeenTimes] = field(default_factory=dict)
+    losses: Mapping[str, Losses] = field(default_factory=dict)
+    activity: Mapping[str, Activity] = field(default_factory=dict)
+    held_since: Mapping[str, int] = field(default_factory=dict)  # By topic: the first record with rows in the merge.
     loads: tuple[Load, ...] = ()
+    rereads: tuple[Reread, ...] = ()
     clock_us: int = 0
     # For each topic whose group holds events: the clock until which word of its being quiet would free some.
     awaited_until_us: Mapping[str, int] = field(default_factory=dict)
@@ -40,6 +47,10 @@ class Progress:
         """A source partition is ingested by the owner of one shard, so one group assigns all the work."""
         return bool(self.owned[(crc32(topic.encode()) + partition) % len(self.owned)])
 
+    def gaps(self, activation: Activation) -> dict[str, Gaps]:
+        """What the journal would lack under an activation, by topic."""
+        return gaps_under(activation, self.seen, self.losses)
+
     def topic_id(self, topic: str) -> str:
         return current_id(self.topic_ids, topic)
 
@@ -48,8 +59,19 @@ class Progress:
         return inputs[partition] if partition < len(inputs) else None
 
     def was_ever_read(self, topic: str, partition: int) -> bool:
-        at = self._index(topic, partition)
-        return at is not None and bool(self.inputs["next_offset"][at] or self.inputs["quiet_until"][at] > -NEVER)
+        if (at := self._index(topic, partition)) is None:
+            return False
+        was_empty = self.inputs["quiet_until"][at] > -NEVER and not self.is_unreadable(topic, partition)
+        return bool(self.inputs["next_offset"][at] or was_empty)
+
+    def is_unreadable(self, topic: str, partition: int) -> bool:
+        return topic in self.losses and partition in self.losses[topic].unreadable
+
+    def watermark_us(self, topic: str) -> int:
+        return int(self.inputs["reached"][self.inputs_of.get(topic, [])].max(initial=-NEVER))
+
+    def latest_us_of(self, topic: str, partition: int) -> int:
+        return -NEVER if (at := self._index(topic, partition)) is None else int(self.inputs["last_time"][at])
 
     def surplus_of(self, topic: str, partition: int) -> int:
         return 0 if (at := self._index(topic, partition)) is None else int(self.surplus[at])

@@ -51,7 +51,7 @@ def restore(settings: Settings, folder: Path, plans: PlanCache, assignment: Assi
             log.warning("passed over the snapshot %s, and kept it: %s", path, str(error) or type(error).__name__)
     base = read_base(settings)
     served = base.sequencer.served
-    state = State(StateSpec(plans.of(served), served.activation.loads), base.trimmed_until_us)
+    state = State(StateSpec.of(plans.of(served), served.activation), base.trimmed_until_us)
     state.absorb(base.micro_batch(), assignment.owned)
     return Start(base.sequencer, state)
 

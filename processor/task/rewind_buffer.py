@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.micro_batch import MicroBatch
 
 MAX_EVENTS_KEPT = 1_000_000
 
@@ -19,15 +19,15 @@ class RewindBuffer:
         self._micro_batches.append(micro_batch)
 
     def settle(self, seq: int) -> MicroBatch | None:
-        """Drops micro-batches that all shards have committed, or too many. Returns the last with watermarks."""
+        """Drops what all shards have committed, or is too much. Returns the last that lets state expire."""
         last = None
         while self._micro_batches and (
             self._micro_batches[0].end <= seq
             or self._micro_batches[-1].end - self._micro_batches[0].end > MAX_EVENTS_KEPT
         ):
             micro_batch = self._micro_batches.popleft()
-            if micro_batch.watermarks:
-                last = replace(micro_batch, by_topic={}, dead=[])
+            if micro_batch.expiry_us:
+                last = replace(micro_batch, by_topic={}, dead=[], late_spans=(), late=None)
                 self.settled = last if micro_batch.end <= seq else self.settled
         return last
 

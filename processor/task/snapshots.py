@@ -159,7 +159,7 @@ class Snapshot:
 
     @_nonsense_as_corrupt()
     def read_state(self, plan: Plan) -> State:
-        state = State(StateSpec(plan, self.sequencer.served.activation.loads), self.about.trimmed_until_us)
+        state = State(StateSpec.of(plan, self.sequencer.served.activation), self.about.trimmed_until_us)
         state.past = self.about.past
         unread = {key.id: store for key, store in state.engine.stores.items()}
         store, blocks = None, _read_ahead(self._blocks)

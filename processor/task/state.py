@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from f3.artifacts.graph.schema import TIME
-from f3.planner.batches import Assignment, Events, Flags, Vectors
+from f3.planner.batches import Assignment, Events, Flags, Ints, Vectors
 from f3.planner.compile.history import Gaps
 from f3.planner.compile.plan import Plan
+from f3.planner.compile.store_plans import StorePlan
 from f3.planner.compile.terms import StoreKey
 from f3.planner.opcodes import NEVER
 from f3.planner.runtime.engine import Engine
 from f3.planner.state.dedupe import SeenIds
 from f3.planner.state.store import Store
 from f3.processor.journal.columns import conformed
-from f3.processor.journal.records import LOADED, OFFSET, PARTITION, Load
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.records import LOADED, OFFSET, PARTITION, Activation, Load, Reread
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +37,22 @@ class StateSpec:
 
     plan: Plan
     loads: tuple[Load, ...]
+    rereads: tuple[Reread, ...] = ()
+
+    @staticmethod
+    def of(plan: Plan, activation: Activation) -> "StateSpec":
+        return StateSpec(plan, activation.loads, activation.rereads)
 
     def loads_of(self, topic: str) -> list[Load]:
         return [load for load in self.loads if load.topic == topic]
 
     def missing_state(self, following: "StateSpec", past: Collection[str]) -> MissingState:
-        """What a state made to this state spec lacks for the other. Only topics with a past can lack anything."""
+        """What a state made to this spec lacks for the other. Only topics with a past can lack anything."""
         plan, renewed = following.plan, self.renewed_in(following)
         stores = {*self.plan.lacks(plan), *(key for key in plan.stores if key.topic in renewed)}
+        for reread in set(following.rereads).difference(self.rereads):
+            own = (key for key in plan.stores if key.topic == reread.topic)
+            stores.update(key for key in own if not _paths_kept(key, plan.stores[key]).isdisjoint(reread.fields))
         if plan.shard_key != self.plan.shard_key:  # A worker's share is then of other keys.
             stores.update(key for key, store in self.plan.stores.items() if store.sharded and key in plan.stores)
         topics = {key.topic for key in stores} | {topic for topic in renewed if plan.sources[topic].id}
@@ -56,7 +65,7 @@ class StateSpec:
             topic
             for topic, spec in following.plan.sources.items()
             if topic not in ours
-            or (ours[topic].id, ours[topic].grace_us) != (spec.id, spec.grace_us)
+            or (ours[topic].id, ours[topic].grace_us, ours[topic].since_us) != (spec.id, spec.grace_us, spec.since_us)
             or self.loads_of(topic) != following.loads_of(topic)
         }
 
@@ -86,22 +95,35 @@ class State:
         self.engine.adopt(plan, filled)
 
     def drop_duplicates(self, micro_batch: MicroBatch) -> MicroBatch:
-        """The micro-batch with only the events that count. Remembers their ids, so sift a micro-batch just once."""
+        """The micro-batch with only the events that count. Remembers their ids, so give it each just once."""
         self.past, batch = self.past.union(micro_batch.by_topic), {}
         for topic, spec in self.engine.plan.sources.items():
             if events := micro_batch.by_topic.get(topic):
                 events = replace(events, table=conformed(events.table, spec))
                 if self.state_spec.loads or events.triggers is not None:
                     events = _only(events, _unreplaced(events, self.state_spec.loads_of(topic)))
-                batch[topic] = _only(events, self.seen[topic].fresh(events.table))
+                batch[topic] = _only(
+                    events, self.seen[topic].fresh(events.table, self._too_old(topic, events, micro_batch))
+                )
         return replace(micro_batch, by_topic=batch)
+
+    def _too_old(self, topic: str, events: Events, micro_batch: MicroBatch) -> Ints | None:
+        """For each event that is older than the ids which are kept, its topic's expiry time. For others, NEVER."""
+        spans = [span for span in micro_batch.late_spans if topic in span.expired]
+        if not spans:
+            return None
+        expiry_us = np.full(len(events.seq), -NEVER)
+        for span in spans:
+            expiry_us[slice(*np.searchsorted(events.seq, [span.start, span.end]))] = span.expired[topic].time_us
+        is_too_old = events.table[TIME].to_numpy() + self.state_spec.plan.retention_us(topic) < expiry_us
+        return np.where(is_too_old, expiry_us, NEVER)
 
     def run(self, micro_batch: MicroBatch, assignment: Assignment) -> Iterator[Vectors]:
         """Takes a deduplicated micro-batch. Iterate to the end."""
         if micro_batch.gaps is not self._gaps:
             self._gaps = micro_batch.gaps
             self.engine.set_gaps(self._with_own_losses(micro_batch))
-        return self.engine.run(micro_batch.by_topic, assignment)
+        return self.engine.run(micro_batch.by_topic, assignment, micro_batch.late_spans)
 
     def absorb(self, micro_batch: MicroBatch, owned: Flags) -> None:
         """Takes a micro-batch that has no vectors to give, for good."""
@@ -109,21 +131,28 @@ class State:
             self.drop_duplicates(micro_batch).by_topic, Assignment(owned, np.full(len(owned), NEVER))
         ):
             pass
-        self.expire(micro_batch.watermarks, NEVER)
+        self.expire(micro_batch.expiry_us, NEVER)
 
-    def expire(self, watermarks: Mapping[str, int], settled_seq: int) -> None:
+    def expire(self, expiry_us: Mapping[str, int], settled_seq: int) -> None:
         for topic, seen in self.seen.items():
-            if (watermark_us := watermarks.get(topic, -NEVER)) > -NEVER:
-                self.engine.expire(watermark_us, settled_seq, topic)
-                seen.expire(watermark_us - self.state_spec.plan.retention_us(topic))
+            if (time_us := expiry_us.get(topic, -NEVER)) > -NEVER:
+                self.engine.expire(time_us, settled_seq, topic)
+                seen.expire(time_us - self.state_spec.plan.retention_us(topic))
 
     def _with_own_losses(self, micro_batch: MicroBatch) -> dict[str, Gaps]:
         """The journal may have been trimmed between the activation and this state's reading of it."""
         gaps = dict(micro_batch.gaps)
         for topic, until_us in self.trimmed_until_us.items():
-            if until_us > micro_batch.served.activation.trimmed_until_us.get(topic, -NEVER):
-                gaps[topic] = replace(gaps.get(topic, Gaps()), trimmed_until_us=until_us)
+            own, spec = gaps.get(topic, Gaps()), self.state_spec.plan.sources.get(topic)
+            known_us = micro_batch.served.activation.trimmed_until_us.get(topic, -NEVER)
+            if spec and until_us > max(known_us, own.trimmed_until_us, spec.since_us or -NEVER):
+                gaps[topic] = replace(own, trimmed_until_us=until_us)
         return gaps
+
+
+def _paths_kept(key: StoreKey, store: StorePlan) -> set[str]:
+    terms = [store.key, *store.leaves, *([key.only] if key.only else [])]
+    return {leaf.params.path for term in terms for leaf in term.leaves}
 
 
 def _unreplaced(events: Events, loads: list[Load]) -> Flags:

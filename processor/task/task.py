@@ -11,9 +11,9 @@ import numpy as np
 from f3.artifacts.errors import F3Error
 from f3.planner.batches import Assignment, Events, Vectors
 from f3.processor import metrics
+from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.reading import JournalReader
 from f3.processor.journal.records import LOADED, PARTITION
-from f3.processor.journal.sequencer import MicroBatch
 from f3.processor.journal.served import Served
 from f3.processor.kafka.reading import MissingOffset
 from f3.processor.settings import Settings
@@ -100,7 +100,7 @@ class Task:
     def switch(self, served: Served) -> None:
         """Adopts the plan, or returns after a moment if its state is not warm yet."""
         serving = self.state.state_spec
-        state_spec = StateSpec(self._plans.of(served, serving.plan), served.activation.loads)
+        state_spec = StateSpec.of(self._plans.of(served, serving.plan), served.activation)
         replayed = None
         if missing_state := serving.missing_state(state_spec, self.state.past):
             warmer = self._warming.claim(state_spec, missing_state, self.owned)
@@ -143,7 +143,7 @@ class Task:
         """Every shard has committed up to this sequence number, so the state will not have to go back before it."""
         self._expirable = self._recent.settle(seq) or self._expirable
         if self._expirable and not self.snapshots.is_busy:
-            self.state.expire(self._expirable.watermarks, self._expirable.end)
+            self.state.expire(self._expirable.expiry_us, self._expirable.end)
             self._expirable = None
 
     def rewind(self, seq: int) -> bool:
@@ -180,7 +180,11 @@ class Task:
             inputs_of=merge.inputs_of,
             surplus=merge.surplus(),
             seen=dict(sequencer.seen),
+            losses=dict(sequencer.losses),
+            activity=dict(sequencer.activity),
+            held_since=sequencer.buffer.oldest_offsets(),
             loads=tuple(sequencer.loads),
+            rereads=tuple(sequencer.rereads),
             clock_us=sequencer.clock_us,
             awaited_until_us=sequencer.awaited_until_us(),
             discontinuities=sequencer.discontinuities,

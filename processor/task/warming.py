@@ -8,6 +8,7 @@ import numpy as np
 
 from f3.planner.batches import Flags
 from f3.processor.journal.base import read_base
+from f3.processor.journal.patches import read_patches
 from f3.processor.journal.reading import JournalReader
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.kafka.reading import MissingOffset
@@ -75,7 +76,9 @@ class Warmer(Background):
         base = read_base(self._settings)
         self.state = state = State(self.state_spec, base.trimmed_until_us, self.missing_state)
         self.first_offset = base.sequencer.offset
-        state.absorb(base.micro_batch(), self.owned)
+        rereads = [reread for reread in self.state_spec.rereads if reread.topic in self.missing_state.topics]
+        patches = read_patches(self._settings, rereads, self.first_offset)
+        state.absorb(patches.applied_to(base.micro_batch()), self.owned)
         with JournalReader(self._settings, base.sequencer) as reader:
             while True:
                 self.offset, limit = base.sequencer.offset, self._limit()
@@ -86,7 +89,7 @@ class Warmer(Background):
                     self._stopping.wait(0.002)
                     continue
                 for micro_batch in reader.micro_batches(0.05, limit):
-                    state.absorb(micro_batch, self.owned)
+                    state.absorb(patches.applied_to(micro_batch), self.owned)
                 self.is_warm |= base.sequencer.offset >= limit
 
 

@@ -11,9 +11,10 @@ from f3.artifacts.errors import F3Error
 from f3.planner.opcodes import NEVER
 from f3.processor import metrics
 from f3.processor.clock import SYSTEM_CLOCK, Clock
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.served import Served
 from f3.processor.kafka import clients
+from f3.processor.kafka.broker_clock import BrokerClock
 from f3.processor.kafka.reading import MissingOffset
 from f3.processor.kafka.topic_ids import Described, id_of
 from f3.processor.kafka.topics import Topics
@@ -49,9 +50,11 @@ class Worker:
     """Connects when it is made, and raises F3Error if it cannot."""
 
     def __init__(self, settings: Settings, folder: StateFolder, clock: Clock = SYSTEM_CLOCK) -> None:
-        self._clock, self._lifecycle = clock, Lifecycle()
+        self._lifecycle = Lifecycle()
         self._settings, self._topics, self._folder = settings, Topics(settings), folder
         shard_count = self._topics.ensure()[self._topics.shards]
+        self._clock = clock = BrokerClock(settings, clock)
+        clock.probe(settings.connect_timeout_seconds)
         self._shards_id = id_of(settings, self._topics.shards)
         self._stop_by: float | None = None
         self._progress = Progress(owned=np.zeros(shard_count, bool))
@@ -62,16 +65,16 @@ class Worker:
         self._collector = RecordCollector(settings, self._transactions, clock)
         self._vector_topics = VectorTopics(settings)
         shards = Described(self._shards_id, shard_count)
-        self._rollout = Rollout(settings, shards, self._vector_topics, self.progress, self._news.set)
-        self._monitor = ClusterMonitor(settings, self.progress, self._vector_topics)
-        self._ingester = Ingester(settings, self.progress, self._monitor, clock)
+        self._rollout = Rollout(settings, shards, self._vector_topics, self.progress, self._news.set, clock)
+        self._monitor = ClusterMonitor(settings, self.progress, self._vector_topics, clock)
+        self._ingester = Ingester(settings, self.progress, self._monitor, clock, lambda: self._rollout.has_started)
         reporter = Reporter(
             settings,
             folder.identity.worker_id,
             self.progress,
             self._rollout,
             self._monitor,
-            self._ingester.unread,
+            lambda: self._ingester.unread,
             self._news,
             clock,
         )
@@ -163,7 +166,9 @@ class Worker:
         if not shards.has_joined and self._task is None:
             shards.read_positions(range(shards.count))
         # Other workers keep its shards until it can serve them, unless it needs them to know what to restore.
-        if not shards.has_joined and (self._settings.shard_key or (self._task and self._task.caught_up)):
+        if not shards.has_joined and (
+            self._settings.shard_key or (self._task and self._task.caught_up and self._rollout.has_started)
+        ):
             shards.join()
         if unread := shards.assigned - shards.emit_from.keys():
             shards.read_positions(unread)

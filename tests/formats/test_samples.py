@@ -17,11 +17,11 @@ from f3.processor.releases.records import Request, Verdict, parse
 from f3.processor.reports import WorkerReport
 from f3.processor.worker.commit.shards import Positions
 from f3.processor.worker.state_folder import WorkerIdentity
-from tests.formats.write import MINUTE_US, START_US, samples
+from tests.formats.write import IN_VERSION_2, MINUTE_US, START_US, samples
 from tests.support.journals import ALL_SHARDS, Player
 
-FOLDER = Path(__file__).parent / "v1"
-JOURNAL = list(enumerate(path.read_bytes() for path in sorted(FOLDER.glob("journal-*"))))
+FOLDER = Path(__file__).parent
+VERSIONS = ["v1", "v2"]
 RECORDS = {
     "request": Request,
     "verdict": Verdict,
@@ -31,8 +31,12 @@ RECORDS = {
 }
 
 
-def stored(name):
-    return (FOLDER / name).read_bytes()
+def stored(name, version="v1"):
+    return (FOLDER / version / name).read_bytes()
+
+
+def journal(version):
+    return list(enumerate(path.read_bytes() for path in sorted((FOLDER / version).glob("journal-*"))))
 
 
 def spends(player):
@@ -40,9 +44,11 @@ def spends(player):
 
 
 def test_every_format_has_its_sample():
-    assert sorted(name for name, _ in samples()) == sorted(path.name for path in FOLDER.iterdir())
-    kinds = {read_record(record)[0].kind for _, record in JOURNAL}
-    assert kinds == {"activation", "history", "load", "identity", "ingested"}
+    current = [path.name for path in (FOLDER / "v1").iterdir() if not path.name.startswith(IN_VERSION_2)]
+    current += [path.name for path in (FOLDER / "v2").iterdir()]
+    assert sorted(name for name, _ in samples()) == sorted(current)
+    kinds = {read_record(record)[0].kind for _, record in journal("v2")}
+    assert kinds == {"activation", "history", "load", "identity", "ingested", "patch", "reread"}
 
 
 def test_the_catalogue_opens():
@@ -54,23 +60,29 @@ def test_the_catalogue_opens():
     assert feature_set.layout(feature_set.models["ranker"]) == parse_layout(stored("layout-binary.json"))
 
 
-def test_the_journal_gives_the_same_vectors_late_event_and_dead_letter():
-    player = Player().read(JOURNAL)
-    assert spends(player) == {"e30": [3], "e40": [7], "e41": [31], "e42": [63]}
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_journal_gives_the_same_vectors_late_event_and_dead_letter(version):
+    player = Player().read(journal(version))
+    assert spends(player) == {"e30": [3], "e40": [7], "e5": [9], "e41": [31], "e42": [63]}
     for name, [one] in (("late-event", player.late), ("dead-letter", player.dead)):
         sample = orjson.loads(stored(f"{name}.json"))
         assert (one.headers, one.value.decode()) == (sample["headers"], sample["value"])
 
 
-def test_a_worker_goes_on_from_the_snapshot():
-    assert spends(Player.from_snapshot(FOLDER / "snapshot.bin").read(JOURNAL[-1:])) == {"e41": [31], "e42": [63]}
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_worker_goes_on_from_the_snapshot(version):
+    assert spends(Player.from_snapshot(FOLDER / version / "snapshot.bin").read(journal(version)[-1:])) == {
+        "e41": [31],
+        "e42": [63],
+    }
 
 
-def test_a_worker_goes_on_from_the_base():
-    base = Base.from_bytes(stored("base.bin"))
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_worker_goes_on_from_the_base(version):
+    base = Base.from_bytes(stored("base.bin", version))
     player = Player(base.sequencer)
     player.state.absorb(base.micro_batch(), ALL_SHARDS.owned)
-    assert spends(player.read(JOURNAL[-1:])) == {"e41": [30], "e42": [62]}  # Without the loaded event.
+    assert spends(player.read(journal(version)[-1:])) == {"e41": [30], "e42": [62]}  # Without the loaded event.
     assert base.trimmed_until_us == {"orders": START_US - 60 * MINUTE_US}
 
 
@@ -102,6 +114,6 @@ OPENERS = {f"{name}.json": lambda raw, kind=kind: parse(kind, raw) for name, kin
 @pytest.mark.parametrize("name", OPENERS)
 def test_a_newer_version_is_refused_with_the_way_out(name):
     raw = stored(name)
-    newer = raw[:3] + b"\x02" + raw[4:] if name.endswith("bin") else raw.replace(b'_version":1', b'_version":2', 1)
+    newer = raw[:3] + b"\x03" + raw[4:] if name.endswith("bin") else raw.replace(b'_version":1', b'_version":2', 1)
     with pytest.raises(F3Error, match="upgrade f3"):
         OPENERS[name](newer)

@@ -1,6 +1,7 @@
 """Writes a small sample of every stored format: `python -m tests.formats.write FOLDER`.
 
-Samples of a version that has been released are never written again. A new version gets a new folder.
+Samples of a version that has been released are never written again. A new version gets a new folder,
+which holds only the formats that have that version.
 """
 
 import sys
@@ -23,6 +24,7 @@ from tests.support.engines import feature_set_of, table_of
 from tests.support.journals import Journal, Player
 from tests.support.reference import Event
 
+IN_VERSION_2 = ("journal-", "snapshot", "base")
 START_US, MINUTE_US = 1_767_225_600_000_000, 60_000_000
 
 
@@ -41,6 +43,8 @@ def sample_journal():
     journal.activate(feature_set, loads=(load,))
     journal.identify("orders", "Zp0VkAMxTyuBrtgZK6Skig")
     journal.ingest("orders", (0, 0, 5, False), (1, 0, 2, False))
+    journal.written = {("orders", 0): 5, ("orders", 1): 0}
+    journal.reread("orders", ("price",))
     journal.ingest("orders", (0, 5, 5, True), (1, 2, 3, True))
     return journal
 
@@ -89,4 +93,5 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(exist_ok=True)
     for name, content in samples():
-        (folder / name).write_bytes(content)
+        if name.startswith(IN_VERSION_2):
+            (folder / name).write_bytes(content)

@@ -7,12 +7,14 @@ import pyarrow as pa
 
 from f3.artifacts.catalogue.artifact import pinned_name
 from f3.artifacts.catalogue.feature_set import FeatureSet
-from f3.artifacts.graph.schema import ID
+from f3.artifacts.graph.schema import ID, TIME
 from f3.planner.batches import Assignment
 from f3.planner.compile.plan import build_plan
+from f3.planner.opcodes import NEVER
 from f3.processor.journal.blocks import read_blocks, write_blocks
 from f3.processor.journal.checkpoint import load_sequencer, save_sequencer
 from f3.processor.journal.columns import with_origin
+from f3.processor.journal.patches import Patches
 from f3.processor.journal.records import (
     DEAD_SCHEMA,
     LOADED,
@@ -21,6 +23,8 @@ from f3.processor.journal.records import (
     Ingested,
     Load,
     Part,
+    Patch,
+    Reread,
     write_record,
     write_table,
 )
@@ -34,16 +38,17 @@ from tests.support.engines import table_of
 
 SECOND = 1_000_000
 ALL_SHARDS = Assignment(np.ones(1, bool), np.zeros(1, np.int64))
+_plans = {}
 
 
 class Journal:
     """`partitions` has each topic's partitions as lists of events, in which None is a broken message."""
 
-    def __init__(self, feature_set, partitions, live_from_us=0):
+    def __init__(self, feature_set, partitions, live_from_us=0, version=2):
         self.partitions, self.records, self.clock_us = partitions, [], 1_800_000_000 * SECOND
-        self.served, self._live_from_us = Served(), live_from_us
+        self.served, self.live_from_us = Served(), live_from_us
         self.written = {(topic, p): 0 for topic, own in partitions.items() for p in range(len(own))}
-        self.topic_ids = {}
+        self.topic_ids, self.version = {}, version
         self.activate(feature_set)
 
     def activate(self, feature_set, **settings):
@@ -57,9 +62,11 @@ class Journal:
         identity = Identity(topic=topic, id=id, replaces=replaces, partitions=len(self.partitions[topic]))
         self.records.append(write_record(identity))
 
-    def ingest(self, topic, *parts):
+    def ingest(self, topic, *parts, lost={}, **more):  # noqa: B006
         rows = [
-            (p, offset, self.partitions[topic][p][offset]) for p, start, end, _ in parts for offset in range(start, end)
+            (p, offset, self.partitions[topic][p][offset])
+            for p, start, end, _ in parts
+            for offset in range(lost.get(p, start), end)
         ]
         events = dead = b""
         if good := [row for row in rows if row[2]]:
@@ -74,8 +81,11 @@ class Journal:
             partitions=len(self.partitions[topic]),
             parts=[Part(*part) for part in parts],
             clock_us=self.clock_us,
-            live_from_us=self._live_from_us,
+            live_from_us=self.live_from_us,
             events_bytes=len(events),
+            arrival_us=self.clock_us if self.version > 1 else None,
+            lost=lost,
+            **more,
         )
         self.records.append(write_record(header, events, dead))
 
@@ -86,6 +96,19 @@ class Journal:
         table = with_origin(table_of(spec, events), np.full(len(events), LOADED), np.full(len(events), load.id))
         self.records += [write_record(History(source=spec), write_table(table)), write_record(load)]
         return load
+
+    def reread(self, topic, paths, start=0, missing_until_us=-NEVER):
+        """Patches the events so far, from an offset on. Returns the reread, for an activation to list."""
+        first_offset, spec = len(self.records), self.served.sources[topic]
+        for p, own in enumerate(self.partitions[topic]):
+            if offsets := [offset for offset in range(start, self.written[topic, p]) if own[offset]]:
+                table = table_of(spec, [own[offset] for offset in offsets]).select([TIME, *paths])
+                table = with_origin(table, np.full(len(offsets), p), np.array(offsets))
+                self.records.append(write_record(Patch(topic=topic), write_table(table)))
+        offsets = {"first_offset": first_offset, "end_offset": len(self.records)}
+        reread = Reread(topic=topic, fields=paths, missing_until_us=missing_until_us, **offsets)
+        self.records.append(write_record(reread))
+        return reread
 
     def ingest_at_random(self, draw, live=False, zombies=False, most=30, records=None):
         """Until all is written. While `live`, a partition may be at its end with more events still to come."""
@@ -153,12 +176,18 @@ class Player:
         self.served = self.sequencer.served
         self.state = state or State(self._state_spec(self.served), {})
         self.micro_batches, self.vectors, self.late, self.dead = [], [], [], []
+        self.records = []
+        self.names = {}  # Of the columns, by id.
 
     @staticmethod
     def _state_spec(served):
-        return StateSpec(build_plan(served.feature_set, served.activation.shard_key), served.activation.loads)
+        if served.id not in _plans:
+            _plans[served.id] = build_plan(served.feature_set, served.activation.shard_key)
+        return StateSpec.of(_plans[served.id], served.activation)
 
     def read(self, records):
+        records = list(records)
+        self.records += [record for _, record in records]
         for micro_batch in [*self.sequencer.read(records), self.sequencer.empty_micro_batch()]:
             self.play(micro_batch)
         return self
@@ -170,17 +199,19 @@ class Player:
         deduplicated = self.state.drop_duplicates(micro_batch)
         for vectors in self.state.run(deduplicated, ALL_SHARDS):
             ids = vectors.events[ID].to_pylist() if ID in vectors.events.column_names else vectors.seq.tolist()
+            self.names |= dict.fromkeys(ids, vectors.layout.names)
             self.vectors += zip(ids, vectors.values, strict=vectors.counts is None)
         self.late += late_events(deduplicated, ALL_SHARDS)
         self.dead += dead_letters(deduplicated, ALL_SHARDS)
-        self.state.expire(micro_batch.watermarks, micro_batch.end)
+        self.state.expire(micro_batch.expiry_us, micro_batch.end)
 
     def _switch(self, served):
         state_spec, replayed = self._state_spec(served), None
         if missing_state := self.state.state_spec.missing_state(state_spec, self.state.past):
+            patches = Patches(self.records if state_spec.rereads else ())
             replayed = State(state_spec, {}, missing_state)
             for micro_batch in self.micro_batches:
-                replayed.absorb(micro_batch, ALL_SHARDS.owned)
+                replayed.absorb(patches.applied_to(micro_batch), ALL_SHARDS.owned)
         self.state.adopt(state_spec, missing_state, replayed)
         self.served = served
 

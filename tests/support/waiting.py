@@ -1,8 +1,9 @@
+import os
 import threading
 import time
 
 # Only a test that fails waits this long, so it allows for a busy machine that has yet to compile the kernels.
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = int(os.environ.get("TEST_PATIENCE_SECONDS", 240))
 
 
 def wait_until(condition, timeout=PATIENCE_SECONDS, what=None, interval=0.02):

@@ -1,6 +1,6 @@
 """Finds which plans were in force when some vectors were served."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,9 +10,10 @@ from f3.artifacts.catalogue.layout import Layout
 from f3.artifacts.graph.schema import TIME
 from f3.planner.batches import Ints
 from f3.processor.journal.base import Base
+from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.patches import read_patches
 from f3.processor.journal.reading import JournalReader
-from f3.processor.journal.records import Load
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.records import Load, Reread
 from f3.processor.progress_callback import Advance
 from f3.processor.settings import Settings
 
@@ -24,16 +25,20 @@ class PlanPeriod:
     layout: Layout
     feature_set: FeatureSet  # Of that model alone.
     loads: tuple[Load, ...]
+    rereads: tuple[Reread, ...]
     activations: set[int] = field(default_factory=set)  # Their offsets.
 
 
-def journal_micro_batches(settings: Settings, base: Base, end: int, advance: Advance) -> Iterator[MicroBatch]:
+def journal_micro_batches(
+    settings: Settings, base: Base, end: int, advance: Advance, rereads: Sequence[Reread] = ()
+) -> Iterator[MicroBatch]:
     """From the base, which is used up, to an offset. Advances by offsets."""
-    yield base.micro_batch()
+    patches = read_patches(settings, rereads, base.sequencer.offset)
+    yield patches.applied_to(base.micro_batch())
     with JournalReader(settings, base.sequencer) as reader:
         offset = base.sequencer.offset
         for micro_batch in reader.micro_batches_until(end):
-            yield micro_batch
+            yield patches.applied_to(micro_batch)
             advance(base.sequencer.offset - offset)
             offset = base.sequencer.offset
     advance(end - offset)
@@ -55,11 +60,11 @@ def find_periods(micro_batches: Iterator[MicroBatch], model: str, times: dict[La
         feature_set = served.feature_set.only(model)
         if (layout := feature_set.layout(feature_set.models[model])) in times:
             loads = tuple(load for load in served.activation.loads if load.topic in feature_set.sources)
-            same = (
-                e for e in periods if (e.layout, e.feature_set.sources, e.loads) == (layout, feature_set.sources, loads)
-            )
+            rereads = tuple(reread for reread in served.activation.rereads if reread.topic in feature_set.sources)
+            inputs = layout, feature_set.sources, loads, rereads
+            same = (one for one in periods if (one.layout, one.feature_set.sources, one.loads, one.rereads) == inputs)
             if (period := next(same, None)) is None:
-                periods.append(period := PlanPeriod(layout, feature_set, loads))
+                periods.append(period := PlanPeriod(layout, feature_set, loads, rereads))
             period.activations.add(served.offset)
     return periods
 

@@ -21,7 +21,7 @@ from f3.processor.codecs.events.columns import arrow_schema
 from f3.processor.codecs.vectors.binary_form import Floats
 from f3.processor.codecs.vectors.codec import text_keys
 from f3.processor.codecs.vectors.spans import offsets_of
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.verify.plan_periods import PlanPeriod, are_among
 from f3.processor.offline.verify.report import Cells, Report
@@ -86,7 +86,7 @@ class Recomputation:
             for trigger, row, values in zip(self._triggers(vectors), rows.tolist(), _split(vectors), strict=True):
                 if trigger in self._waiting:
                     self._match(trigger, _Replayed(row, values.copy(), warm))
-        state.expire(micro_batch.watermarks, NEVER)
+        state.expire(micro_batch.expiry_us, NEVER)
 
     def _relevant(self, topic: str, events: Events, may_trigger: bool) -> Events:
         """Those that a sampled vector can see. Only those at its very time are computed."""

@@ -1,6 +1,6 @@
 """`f3 verify`: a model's latest vectors against two recomputations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -8,7 +8,8 @@ from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import TIME
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.base import Base, read_base
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.records import Reread
 from f3.processor.kafka.reading import Follower, MissingOffset
 from f3.processor.kafka.topics import Topics
 from f3.processor.offline.verify.plan_periods import find_periods, journal_micro_batches
@@ -31,16 +32,16 @@ def verify(
     base = read_base(settings)
     stored = base.to_bytes()
 
-    def micro_batches(purpose: str) -> Iterator[MicroBatch]:
+    def micro_batches(purpose: str, rereads: Sequence[Reread] = ()) -> Iterator[MicroBatch]:
         start = Base.from_bytes(stored) if base.sequencer.offset else Base()
-        return journal_micro_batches(settings, start, end, stage(purpose, end - base.sequencer.offset))
+        return journal_micro_batches(settings, start, end, stage(purpose, end - base.sequencer.offset), rereads)
 
     times = {layout: np.array([trigger.time_us for trigger in own]) for layout, own in sample.vectors.items()}
     try:
         for period in find_periods(micro_batches("Finding plans"), model, times) if times else ():
             waiting = sample.vectors[period.layout]
             recomputation = Recomputation(period, waiting, base.trimmed_until_us, report)
-            recomputation.run(micro_batches(f"Recomputing version {period.layout.model_version}"))
+            recomputation.run(micro_batches(f"Recomputing version {period.layout.model_version}", period.rereads))
     except MissingOffset as error:
         raise F3Error(f"the journal was trimmed while it was being read ({error}); run f3 verify again") from None
     # An event that outlived its record in the base counts, but no longer says which plan it met.

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact
-from f3.artifacts.durations import UNITS_US
 from f3.artifacts.graph.aggregates import AGGREGATES
 from f3.artifacts.graph.nodes import Node, inputs_first
 from f3.planner.compile.history import Gaps, HistoryNeed
@@ -19,6 +18,7 @@ class Covered:
     window_us: int  # How far back it reaches.
     share: float  # Of that, how much history there is.
     null_for_us: int  # Until so much more event time has passed, it reaches into events that are gone.
+    whole_from_us: int | None = None  # The event time at which that ends.
 
 
 class Coverage:
@@ -39,20 +39,16 @@ class Coverage:
         params = window.params
         topic, keys, delay_us, hop_us = params.topic, params.keys, params.delay, params.hop
         reach, seen = reach_us(window), self._sources.get(topic)
-        if seen is None or seen.first_us is None or seen.latest_us is None:
+        if seen is None or seen.first_us is None or seen.latest_us is None or seen.is_unknown:
             return Covered(topic, reach, 0.0, 0)
         paths = frozenset([*(path for path, _ in keys), *(read.path for node in operands for read in node.reads)])
         gaps = Gaps(-NEVER if seen.trimmed_until_us is None else seen.trimmed_until_us, seen.missing_until_us)
         warm_from_us = HistoryNeed(topic, paths, Reach(reach, delay_us, hop_us)).warm_from_us(gaps)
         known_from_us = max(seen.first_us, warm_from_us - reach)
         share = min(1.0, max(0.0, (seen.latest_us - known_from_us) / reach))
-        return Covered(topic, reach, share, max(0, warm_from_us - seen.latest_us))
+        null_for_us = max(0, warm_from_us - seen.latest_us)
+        return Covered(topic, reach, share, null_for_us, warm_from_us if null_for_us else None)
 
 
 def reach_us(window: Node) -> int:
     return int(window.params.width + window.params.delay)
-
-
-def spell_roughly(length_us: int) -> str:
-    unit = next((unit for unit in "dhm" if length_us >= UNITS_US[unit]), "s")
-    return f"{length_us / UNITS_US[unit]:.3g}{unit}"

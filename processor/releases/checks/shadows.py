@@ -10,7 +10,7 @@ from f3.artifacts.graph.aggregates import AGGREGATES
 from f3.artifacts.graph.nodes import inputs_first
 from f3.artifacts.graph.schema import TIME
 from f3.processor.kafka.clients import Unreachable
-from f3.processor.releases.checks.coverage import reach_us, spell_roughly
+from f3.processor.releases.checks.coverage import reach_us
 from f3.processor.releases.checks.probing import Sample, decoded_tails, described, probe, servable, together, values_of
 from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.checks.shifts import measure
@@ -18,6 +18,7 @@ from f3.processor.releases.records import Figures
 from f3.processor.releases.review.budget import cpu_us_alone
 from f3.processor.releases.review.review import Comparison
 from f3.processor.settings import Settings
+from f3.processor.wording import spell_roughly
 
 MAX_COLUMNS_AT_ONCE = 400
 MAX_VALUES_AT_ONCE = 32 << 20  # A list can give one event thousands of rows.

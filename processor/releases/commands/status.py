@@ -1,7 +1,7 @@
 """`f3 status`: where each feature and model stands, from the catalogue, the queue and the workers' reports."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,7 +14,7 @@ from f3.artifacts.gc_pause import gc_paused
 from f3.processor.clock import now_ms
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import MissingTopic, Topics
-from f3.processor.releases.checks.coverage import Coverage, Covered, spell_roughly
+from f3.processor.releases.checks.coverage import Coverage, Covered
 from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.commands.workers import is_running, read_workers
 from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
@@ -22,8 +22,9 @@ from f3.processor.releases.queue.election import service_is_active
 from f3.processor.releases.records import Figures
 from f3.processor.reports import WorkerReport
 from f3.processor.settings import Settings
+from f3.processor.wording import spell_roughly, spell_time
 
-State = Literal["set aside", "rejected", "waiting", "checking", "queued", "warming", "live", "retired"]
+State = Literal["set aside", "rejected", "parked", "waiting", "checking", "queued", "warming", "live", "retired"]
 
 
 @dataclass
@@ -65,7 +66,7 @@ def read_status(settings: Settings) -> Status:
 def _recent_side_outputs(settings: Settings) -> Iterator[str]:
     """Whoever wonders why events bring no vectors looks here first."""
     topics, tails = Topics(settings), TopicTails(settings, 10)  # Several, as some offsets hold transactions' markers.
-    for topic, what in ((topics.dead_letters, "a dead letter"), (topics.late, "late")):
+    for topic, what in ((topics.dead_letters, "got no vector, being a dead letter"), (topics.late, "was late")):
         with suppress(F3Error):  # A publisher need not have the right to read these topics.
             last = max(reversed(tails.of(topic)), key=lambda record: record.timestamp()[1], default=None)
             if last is not None and (now_ms() - last.timestamp()[1]) * 1000 < HOUR_US:
@@ -73,10 +74,13 @@ def _recent_side_outputs(settings: Settings) -> Iterator[str]:
                 about = {
                     name: value.decode(errors="replace") for name, value in headers.items() if isinstance(value, bytes)
                 }
-                reason = about.get("f3.reason", "it trailed later events by more than the source's grace")
+                reason = about.get(
+                    "f3.reason", "it trailed later events by more than the source's grace, so windows may be null"
+                )
                 yield (
-                    f"in the last hour, an event of {about.get('f3.topic')!r} got no vector, "
-                    f"being {what} ({reason}); the topic {topic!r} has every such event"
+                    f"in the last hour, an event of {about.get('f3.topic')!r} {what} ({reason}), at offset "
+                    f"{about.get('f3.offset')} of partition {about.get('f3.partition')}; "
+                    f"the topic {topic!r} has every such event"
                 )
 
 
@@ -85,6 +89,8 @@ def _add_released(status: Status, writer: CatalogueWriter) -> None:
     running = [report for report in status.workers if is_running(report)]
     reached = min((report.catalogue_offset for report in running), default=None)
     warming = {label for report in running for label in report.warming}
+    cold = {label: reason for report in running for label, reason in report.cold.items()}
+    unread = {topic: reason for report in running for topic, reason in report.unread_topics.items()}
     # Every worker reads the whole journal, so the one that is furthest along speaks for all.
     informed = min(running, key=lambda report: (report.phase != "serving", report.lag_events), default=None)
     coverage = informed and Coverage(informed.sources)
@@ -95,10 +101,13 @@ def _add_released(status: Status, writer: CatalogueWriter) -> None:
         if isinstance(current, FeatureArtifact) and coverage and (windows := coverage.of(current)):
             status.windows.update(windows)
             name_status.covered = min(window.share for window in windows)
-            if null_for_us := max(window.null_for_us for window in windows):
-                name_status.state = "warming"
-                name_status.reason = f"null for {spell_roughly(null_for_us)} more: it needs history that was not kept"
-        if current and current.label in warming:
+            if (coldest := max(windows, key=lambda window: window.null_for_us)).null_for_us:
+                name_status.state, name_status.reason = "warming", _why_null(coldest)
+        if current and informed and (trouble := _source_trouble(current, informed, unread)):
+            name_status.state, name_status.reason = "parked", trouble
+        if current and current.label in cold:
+            name_status.state, name_status.reason = "warming", cold[current.label]
+        elif current and current.label in warming:
             name_status.state, name_status.reason = "warming", "the workers are computing it from history"
         elif current and reached is not None and writer.artifacts.offsets[key_of(current)] >= reached:
             name_status.state, name_status.reason = "warming", "not every worker has switched to it yet"
@@ -113,6 +122,25 @@ def _add_released(status: Status, writer: CatalogueWriter) -> None:
         later = max(serving.catalogue.versions.get(name, [0]))
         if not (number.isdecimal() and len(number) < 10 and int(number) < later):
             name_status.state, name_status.reason = "set aside", f"{key}: {reason}"
+
+
+def _why_null(window: Covered) -> str:
+    return (
+        f"null for {spell_roughly(window.null_for_us)} more, until {spell_time(window.whole_from_us or 0)}: it needs "
+        f"history of {window.topic!r} that was not kept; bring that with f3 load, or state where counting starts "
+        "with Source(since=)"
+    )
+
+
+def _source_trouble(artifact: Artifact, informed: WorkerReport, unread: Mapping[str, str]) -> str | None:
+    """Why a model gets no vectors, or a feature no values."""
+    for spec in artifact.sources:
+        if spec.topic in unread or (spec.topic in informed.sources and informed.sources[spec.topic].is_unknown):
+            cause = unread.get(
+                spec.topic, f"topic {spec.topic!r} does not exist, may not be read, or has no event left"
+            )
+            return f"null for now: {cause}" if isinstance(artifact, FeatureArtifact) else cause
+    return None
 
 
 def _name_status(artifact: Artifact, is_served: bool) -> NameStatus:

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
+from f3.processor.clock import record_timestamp
 from f3.processor.kafka import clients
 from f3.processor.kafka.offsets import Partition, list_offsets
 from f3.processor.kafka.reading import HANGING_ADVICE, Follower
@@ -41,7 +42,7 @@ def make_sure_of_abort(producer: Producer, settings: Settings, aborted: AbortedT
         log.warning("aborting again in %s, where a transaction is still open", _named(places))
         producer.begin_transaction()
         for topic, partition in places:
-            producer.produce(topic, None, b"aborted", partition)
+            producer.produce(topic, None, b"aborted", partition, timestamp=record_timestamp())
         producer.flush(REQUEST_SECONDS)
         producer.abort_transaction(REQUEST_SECONDS)
         if places := _still_open(admin, settings, aborted):

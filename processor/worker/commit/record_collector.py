@@ -17,7 +17,7 @@ from f3.planner.simd.arrow_columns import text_buffers
 from f3.processor import metrics
 from f3.processor.clock import Clock
 from f3.processor.codecs.vectors.codec import Encoded, encode_in_slices, text_keys
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
 from f3.processor.worker.commit.partitioner import partition_keys

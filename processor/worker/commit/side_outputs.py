@@ -1,4 +1,4 @@
-"""The records for events that get no vector: late events and dead letters."""
+"""The records that report late events and dead letters."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,8 +11,8 @@ from f3.artifacts.graph.schema import ID, TIME
 from f3.planner.batches import Assignment, Events, Flags
 from f3.processor import metrics
 from f3.processor.codecs.events.columns import ARROW_TYPES
-from f3.processor.journal.records import LOADED, OFFSET, PARTITION
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.records import OFFSET, PARTITION
 
 FORMAT_VERSION = "1"
 REASONS = ("unparseable", "tombstone", "no usable time", "ahead of the clock", "too large", "no key")
@@ -26,15 +26,12 @@ class SideOutput(NamedTuple):
 
 
 def late_events(micro_batch: MicroBatch, assignment: Assignment) -> Iterator[SideOutput]:
+    if micro_batch.late is None:
+        return
     for topic, events in micro_batch.by_topic.items():
-        if (
-            events.triggers is not None
-            and topic in micro_batch.served.sources
-            and micro_batch.served.sources[topic].key is None
-        ):
-            late = ~events.triggers & (events.table[PARTITION].to_numpy() != LOADED) & _is_due(events, assignment)
-            for row in _with_plain_times(events.table.filter(late)).to_pylist():
-                yield SideOutput(None, _as_json(row), _origin(topic, row), (metrics.LATE, topic))
+        late = np.isin(events.seq, micro_batch.late) & _is_due(events, assignment)
+        for row in _with_plain_times(events.table.filter(late)).to_pylist():
+            yield SideOutput(None, _as_json(row), _origin(topic, row), (metrics.LATE, topic))
 
 
 def dead_letters(micro_batch: MicroBatch, assignment: Assignment) -> Iterator[SideOutput]:

@@ -12,7 +12,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 from f3.artifacts.errors import F3Error
 from f3.processor import metrics
-from f3.processor.clock import Clock, now_ms
+from f3.processor.clock import Clock, now_ms, record_timestamp
 from f3.processor.kafka import clients
 from f3.processor.kafka.retrying import attempts
 from f3.processor.kafka.topics import Topics
@@ -47,7 +47,7 @@ class TransactionManager:
         self._producer: Producer | None = None
         self.opened_at: float | None = None
         # The open transaction's start, and its topics. Its records are found by their timestamps, so its times must
-        # come from the machine's clock, as those do, whatever `clock` says.
+        # come from `now_ms`, as those do, whatever `clock` says.
         self._began_ms, self._written = 0, set[str]()
         self._blocked_since: float | None = None
         # Kafka may have dropped a marker of the last transaction. If it is not known how that ended, only
@@ -106,7 +106,7 @@ class TransactionManager:
     def send(
         self, topic: str, payloads: Sequence[bytes], keys: Sequence[Any], partitions: Iterable[int], headers: Any = None
     ) -> None:
-        """Sends records, beginning a transaction if none is open. `headers` are for a single record.
+        """Sends records, beginning a transaction if none is open.
 
         It never raises: a transaction that has failed ignores the rest, and then does not commit.
         """
@@ -119,8 +119,9 @@ class TransactionManager:
                 self.opened_at, self._began_ms = self._clock.monotonic(), now_ms()
                 producer.begin_transaction()
             self._written.add(topic)
-            if headers:
-                producer.produce(topic, payloads[0], keys[0], headers=headers)
+            if (timestamp := record_timestamp()) or headers:
+                for record in zip(payloads, keys, partitions, strict=False):
+                    producer.produce(topic, *record, timestamp=timestamp, headers=headers)
             else:
                 deque(map(producer.produce, repeat(topic), payloads, keys, partitions), maxlen=0)
             producer.poll(0)

@@ -14,7 +14,8 @@ from f3.processor.codecs.decoder import Decoder
 from f3.processor.codecs.events.limits import SECONDS_ADVICE, seem_to_be_seconds
 from f3.processor.codecs.registry import Registry
 from f3.processor.journal.columns import with_origin
-from f3.processor.journal.records import DEAD_SCHEMA, Ingested, Part, write_record, write_table
+from f3.processor.journal.records import DEAD_SCHEMA, MERGE_TIME, Ingested, write_record, write_table
+from f3.processor.worker.ingest.skew import merge_times_of
 
 # A record is written once it passes the first. With one more addition it is still below Kafka's limit for it.
 FULL_BYTES = 4 << 20
@@ -60,7 +61,13 @@ class Batcher:
             table, kept, reasons = table[:0], kept[:0], reasons or [(0, too_large)]
         partitions = np.fromiter(map(Message.partition, messages), np.int32, len(messages))
         offsets = np.fromiter(map(Message.offset, messages), np.int64, len(messages))
-        added = [(self._events, with_origin(table, partitions[kept], offsets[kept]))]
+        table = with_origin(table, homes := partitions[kept], offsets[kept])
+        if (
+            self.spec.key is None
+            and (times := merge_times_of(table[TIME].to_numpy(), homes, messages, kept)) is not None
+        ):
+            table = table.append_column(MERGE_TIME, pa.array(times))
+        added = [(self._events, table)]
         if reasons:
             added.append((self._dead, _dead_letters([(messages[at], reason) for at, reason in reasons])))
         for tables, one in added:
@@ -74,21 +81,13 @@ class Batcher:
         run_ends = np.append(np.flatnonzero(partitions[1:] != partitions[:-1]), len(messages) - 1)
         yield dict(zip(partitions[run_ends].tolist(), (offsets[run_ends] + 1).tolist(), strict=True))
 
-    def take_record(self, partitions: int, parts: list[Part], topic_id: str, clock_us: int, live_from_us: int) -> bytes:
+    def take_record(self, header: Ingested) -> bytes:
         events, dead = (
-            write_table(pa.concat_tables(tables)) if tables else b"" for tables in (self._events, self._dead)
+            write_table(pa.concat_tables(tables, promote_options="default")) if tables else b""
+            for tables in (self._events, self._dead)
         )
         self._events, self._dead, self._bytes, self.count = [], [], 0, 0
-        header = Ingested(
-            topic=self.spec.topic,
-            topic_id=topic_id,
-            partitions=partitions,
-            parts=tuple(parts),
-            clock_us=clock_us,
-            live_from_us=live_from_us,
-            events_bytes=len(events),
-        )
-        return write_record(header, events, dead)
+        return write_record(header.model_copy(update={"events_bytes": len(events)}), events, dead)
 
 
 def _size(message: Message) -> int:

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
-from f3.artifacts.errors import F3Error
 from f3.planner.opcodes import NEVER
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import take
@@ -41,9 +41,18 @@ class Cursor:
     is_new: bool  # No worker has ever read it, so it starts wherever it does.
     is_fetching: bool = False
     is_gone: bool = False  # Its topic was replaced by one with fewer partitions, so it counts as empty.
+    lost_below: int = 0  # The offsets from `written` up to this were deleted before they were read.
     end_seen_at: float = 0.0
     end_offset: int = -1
     marked_us: int = -NEVER  # When the journal was last told that it had nothing more.
+
+
+class Trouble(NamedTuple):
+    """Why a partition cannot be read. The moments are of the monotonic clock."""
+
+    reason: str
+    lasting_from: float  # From then on it is taken to last, and others no longer wait for the partition.
+    retry_at: float
 
 
 class Fetcher:
@@ -58,7 +67,7 @@ class Fetcher:
         self._consumer = clients.consumer(settings, fixed, defaults=CONSUMING)
         self.cursors: dict[Input, Cursor] = {}
         self.ids: dict[str, str] = {}  # Of the topics that the cursors are in.
-        self._resting_until: dict[str, float] = {}
+        self.troubles: dict[Input, Trouble] = {}  # Until the partition is next read.
         self._discontinuities = 0
         self._committed_at = 0.0
 
@@ -84,7 +93,10 @@ class Fetcher:
             cursor = self.cursors[source]
             cursor.is_gone = len(progress.topic_ids.get(topic, ())) > 1 and partition >= self._existing(topic)
             is_ahead = progress.surplus_of(*source) > (share if cursor.is_fetching else share // 2)
-            self._fetch(source, cursor, not (is_ahead or cursor.is_gone) and now >= self._resting_until.get(topic, 0))
+            is_resting = source in self.troubles and now < self.troubles[source].retry_at
+            self._fetch(source, cursor, not (is_ahead or cursor.is_gone or is_resting))
+        for source in self.troubles.keys() - owned:
+            del self.troubles[source]
         if now - self._committed_at > 1:  # Only so that the usual tools can show the lag.
             self._committed_at = now
             if there := [source for source, cursor in self.cursors.items() if not cursor.is_gone]:
@@ -99,11 +111,10 @@ class Fetcher:
 
     def _fetch(self, source: Input, cursor: Cursor, wanted: bool) -> None:
         if wanted and not cursor.is_fetching:
-            offset = OFFSET_BEGINNING if cursor.is_new and not cursor.position else cursor.position
             with suppress(KafkaException):  # Finds the leader, for which assigning would wait on a timer.
                 if not any(c.is_fetching for (topic, _), c in self.cursors.items() if topic == source[0]):
                     self._consumer.list_topics(source[0], timeout=0.5)
-            self._consumer.incremental_assign([TopicPartition(*source, offset)])
+            self._consumer.incremental_assign([TopicPartition(*source, cursor.position)])
         elif cursor.is_fetching and not wanted:
             self._consumer.incremental_unassign([TopicPartition(*source)])
             cursor.end_seen_at = 0.0
@@ -126,10 +137,14 @@ class Fetcher:
             by_topic.pop(topic, None)
         return count, by_topic, notices
 
-    def rest(self, topic: str) -> None:
-        """Pauses a topic for a few seconds, after which it is fetched again from its cursors."""
-        self._resting_until[topic] = time.monotonic() + REST_SECONDS
-        self._stop_fetching(topic)
+    def rest(self, source: Input, reason: str, patience_seconds: float = 0.0) -> None:
+        """Pauses a partition for a few seconds, after which it is fetched again from its cursor."""
+        now, before = time.monotonic(), self.troubles.get(source)
+        self.troubles[source] = Trouble(
+            reason, before.lasting_from if before else now + patience_seconds, now + REST_SECONDS
+        )
+        self._fetch(source, self.cursors[source], False)
+        self.cursors[source].marked_us = -NEVER
 
     def _stop_doubted_topics(self) -> set[str]:
         """Stops fetching the topics whose ids the cluster does not confirm, and returns them.
@@ -147,7 +162,7 @@ class Fetcher:
                 self._fetch(source, cursor, False)
 
     def handle_notice(self, notice: Message) -> None:
-        """Handles a partition's end or an error. Raises F3Error if events were lost or the consumer has failed."""
+        """Handles a partition's end or an error. Raises F3Error if the consumer has failed."""
         source, error = (notice.topic() or "", notice.partition() or 0), notice.error()
         cursor = self.cursors.get(source)
         assert error is not None
@@ -158,6 +173,9 @@ class Fetcher:
         if error.code() == KafkaError._PARTITION_EOF:
             cursor.end_offset, cursor.end_seen_at = notice.offset() or 0, time.monotonic()
             cursor.position = max(cursor.position, cursor.end_offset)
+            self.troubles.pop(source, None)
+        elif clients.is_denied(error):
+            self.rest(source, str(clients.failure(self._settings, f"read topic {source[0]!r}", error)))
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
             self._fetch(source, cursor, False)
             self._face_gap(source, cursor)
@@ -174,19 +192,16 @@ class Fetcher:
             return
         place = f"topic {source[0]!r}, partition {source[1]}"
         if cursor.position > high:
-            raise F3Error(
-                f"{place} ends at offset {high}, but f3 has read it up to {cursor.position}: it was truncated; "
-                "give the source a new topic, or start anew under another F3_NAMESPACE"
-            )
+            ending = f"{place} ends at offset {high}, but f3 has read it up to {cursor.position}: it was truncated"
+            return self.rest(source, f"{ending}; delete the topic and create it again, or give the source another")
         if cursor.position >= low or self._progress().next_offset(*source) > cursor.position:
             return
         gap = f"offsets {cursor.position} to {low - 1} of {place} were deleted before f3 read them"
         if not (self._settings.skip_missing_events or cursor.is_new):
-            raise F3Error(
-                f"{gap}; start with --skip-missing-events to go on without them, and `f3 load` a copy if there is one"
-            )
-        log.error("%s; going on without them", gap)
-        cursor.position = low
+            way_out = "start the workers with --skip-missing-events to go on without them"
+            return self.rest(source, f"{gap}; {way_out}, and `f3 load` a copy if there is one")
+        log.warning("%s; windows that reach back to them are null", gap)
+        cursor.position = cursor.lost_below = low
 
     def is_at_end(self, source: Input, cursor: Cursor, was_drained: bool) -> bool:
         """Whether a broker has recently said that the partition has no more. Silence alone may be an outage."""

@@ -6,16 +6,16 @@ a partition. So it simply starts wherever the journal says that a partition stan
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from confluent_kafka import KafkaError, Message
 
 from f3.artifacts.durations import SECOND_US
 from f3.planner.opcodes import NEVER
-from f3.processor.clock import Clock
+from f3.processor.clock import Clock, record_timestamp
 from f3.processor.codecs.registry import Registry, RegistryUnavailable
 from f3.processor.journal.reading import WRITING
-from f3.processor.journal.records import Part, write_record
+from f3.processor.journal.records import Ingested, Part, write_record
 from f3.processor.journal.served import Served
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
@@ -32,17 +32,26 @@ MAX_UNCOMPUTED = 49_152  # Back-pressure: messages that are in the journal, but 
 # Each record has a fixed cost for every reader, so the busier the sources, the longer messages gather for one.
 RECORD_GAP_SECONDS, GAP_SECONDS_PER_MESSAGE, MAX_GAP_SECONDS = 0.003, 8e-6, 0.012
 MARK_GAP_SECONDS = 0.05
+# Models that read a topic beside others wait so long for it, and then get nulls for its windows.
+REGISTRY_PATIENCE_SECONDS = 10.0
+LOOKS_UNTIL_ABSENT = 3  # A broker that has just started may not know of a topic yet.
 
 log = logging.getLogger("f3.worker")
 
 
 class Ingester(Background):
     def __init__(
-        self, settings: Settings, progress: Callable[[], Progress], monitor: ClusterMonitor, clock: Clock
+        self,
+        settings: Settings,
+        progress: Callable[[], Progress],
+        monitor: ClusterMonitor,
+        clock: Clock,
+        may_read: Callable[[], bool],
     ) -> None:
         super().__init__()
         self._settings, self._topics = settings, Topics(settings)
         self._progress, self._monitor, self._clock = progress, monitor, clock
+        self._may_read = may_read
         self._producer = clients.producer(settings, defaults=WRITING)
         self._registry = Registry(settings)
         self._source_ids = SourceIds(settings, monitor.admin)
@@ -50,7 +59,9 @@ class Ingester(Background):
         self._cursors = self._fetcher.cursors
         self._batchers: dict[str, Batcher] = {}
         self._served: Served | None = None  # What the batchers were made for.
-        self.unread: dict[str, str] = {}  # Why each paused topic is not being read.
+        self.unread: Mapping[str, str] = {}  # Why each topic that is in trouble is not being read. Only ever replaced.
+        self._unreadable: list[Input] = []  # This worker's partitions whose trouble lasts.
+        self._unreadable_marked_us: dict[str, int] = {}
         self._clock_ahead_us = 0
         self._written_at = 0.0
         self._was_drained = False
@@ -78,7 +89,7 @@ class Ingester(Background):
 
     def _reconcile(self, progress: Progress) -> None:
         self._follow_declarations(progress)
-        specs = progress.served.ingested if progress.caught_up else {}
+        specs = progress.served.ingested if progress.caught_up and self._may_read() else {}
         for topic in specs:
             if topic in progress.seen:  # Perhaps by another worker. From then on, such a time is only a wild one.
                 self._batchers[topic].may_count_seconds = False
@@ -86,8 +97,22 @@ class Ingester(Background):
         for identity in self._source_ids.news(progress):
             self._append(write_record(identity))
         self._fetcher.follow(progress, specs)
-        for topic in self.unread.keys() - {topic for topic, _ in self._cursors} if self.unread else ():
-            del self.unread[topic]
+        self._note_troubles(progress)
+
+    def _note_troubles(self, progress: Progress) -> None:
+        absent = {
+            topic: reason for topic, (reason, looks) in self._monitor.absent.items() if looks >= LOOKS_UNTIL_ABSENT
+        }
+        unread = {t: reason for t, reason in (absent | self._source_ids.replaced).items() if t not in self._fetcher.ids}
+        counts = {topic: len(progress.inputs_of.get(topic, ())) for topic in unread}
+        self._unreadable = [(t, p) for t, count in counts.items() for p in range(count) if progress.owns(t, p)]
+        for source, trouble in self._fetcher.troubles.items():
+            unread.setdefault(source[0], trouble.reason)
+            self._unreadable += [source] if time.monotonic() >= trouble.lasting_from else []
+        if unread != self.unread:
+            for topic, reason in unread.items() - self.unread.items():
+                log.error("topic %r is not being read: %s", topic, reason)
+            self.unread = unread
 
     def _follow_declarations(self, progress: Progress) -> None:
         if progress.served is self._served or not progress.caught_up:
@@ -126,11 +151,12 @@ class Ingester(Background):
                     self._cursors[topic, partition].position = position
                 if self._batchers[topic].is_full:
                     self._write_topic(self._progress(), topic, marks_only=False)
-            self.unread.pop(topic, None)
+                for partition in positions if self._fetcher.troubles else ():
+                    self._fetcher.troubles.pop((topic, partition), None)
         except (RegistryUnavailable, TimesInSeconds) as error:
-            self.unread[topic] = f"topic {topic!r} waits: {error}"
-            log.warning("%s", self.unread[topic])
-            self._fetcher.rest(topic)
+            patience = REGISTRY_PATIENCE_SECONDS if isinstance(error, RegistryUnavailable) else 0
+            for source in [source for source in self._cursors if source[0] == topic]:
+                self._fetcher.rest(source, f"topic {topic!r} waits: {error}", patience)
 
     def _write(self, progress: Progress) -> None:
         topics = {topic for topic, _ in self._cursors}
@@ -142,16 +168,32 @@ class Ingester(Background):
         for topic in with_events:
             if self._batchers[topic].count:  # It has just left the plan.
                 self._write_topic(progress, topic, marks_only=False)
+        for topic in {topic for topic, _ in self._unreadable}:
+            self._mark_unreadable(progress, topic)
+
+    def _mark_unreadable(self, progress: Progress, topic: str) -> None:
+        """Lets the other topics of its group go on without these partitions. Windows over it are null meanwhile."""
+        marked_us, awaited_us = (
+            self._unreadable_marked_us.get(topic, -NEVER),
+            progress.awaited_until_us.get(topic, -NEVER),
+        )
+        if (topic,) in progress.served.activation.groups or marked_us >= awaited_us:
+            return
+        if time.monotonic() - self._written_at > RECORD_GAP_SECONDS or marked_us < progress.clock_us <= awaited_us:
+            ends = {p: progress.next_offset(t, p) for t, p in self._unreadable if t == topic}
+            header = self._header(progress, topic, [Part(p, end, end, True) for p, end in ends.items()])
+            self._unreadable_marked_us[topic] = header.clock_us
+            self._append(write_record(header.model_copy(update={"is_unreadable": True})))
 
     def _has_news(self, progress: Progress, topic: str) -> bool:
         """Whether a mark is worth writing: an idle deployment writes nothing."""
         awaited_us, now = progress.awaited_until_us.get(topic, -NEVER), time.monotonic()
         is_due = now - self._written_at > (RECORD_GAP_SECONDS if awaited_us <= progress.clock_us else MARK_GAP_SECONDS)
         for source, cursor in self._cursors.items() if is_due else ():
-            if source[0] == topic and (
-                cursor.position > cursor.written
-                or ((cursor.marked_us == -NEVER or cursor.marked_us < awaited_us) and self._is_at_end(source, cursor))
-            ):
+            if source[0] != topic:
+                continue
+            is_stale = cursor.marked_us == -NEVER or cursor.marked_us < awaited_us
+            if cursor.position > cursor.written or (is_stale and self._is_at_end(source, cursor)):
                 return True
         return False
 
@@ -159,20 +201,32 @@ class Ingester(Background):
         return self._fetcher.is_at_end(source, cursor, self._was_drained)
 
     def _write_topic(self, progress: Progress, topic: str, marks_only: bool) -> None:
-        wall_us = self._clock.wall_us()
-        self._clock_ahead_us = max(self._clock_ahead_us, progress.clock_us - wall_us)
-        clock_us, parts = wall_us + self._clock_ahead_us, []
+        parts, lost = [], dict[int, int]()
         for source, cursor in self._cursors.items():
             if source[0] == topic and ((at_end := self._is_at_end(source, cursor)) or cursor.position > cursor.written):
                 parts.append(Part(source[1], cursor.written, cursor.position, at_end))
-                cursor.written, cursor.marked_us = cursor.position, clock_us if at_end else -NEVER
-                cursor.is_new = False
+                lost |= {source[1]: cursor.lost_below} if cursor.lost_below > cursor.written else {}
         if parts or not marks_only:
-            partitions = max([self._fetcher.partitions(progress, topic), *(part.partition + 1 for part in parts)])
-            id, live_from_us = self._fetcher.ids[topic], wall_us - 60 * SECOND_US
-            if self._is_backlog(topic, parts):
-                live_from_us = 0
-            self._append(self._batchers[topic].take_record(partitions, parts, id, clock_us, live_from_us))
+            header = self._header(progress, topic, parts, lost)
+            for part in parts:
+                cursor = self._cursors[topic, part.partition]
+                cursor.written, cursor.marked_us = part.end, header.clock_us if part.at_end else -NEVER
+                cursor.is_new = False
+            self._append(self._batchers[topic].take_record(header))
+
+    def _header(self, progress: Progress, topic: str, parts: list[Part], lost: Mapping[int, int] = {}) -> Ingested:
+        arrival_us = self._clock.wall_us()
+        self._clock_ahead_us = max(self._clock_ahead_us, progress.clock_us - arrival_us)
+        return Ingested(
+            topic=topic,
+            topic_id=self._fetcher.ids.get(topic, progress.topic_id(topic)),
+            partitions=max([self._fetcher.partitions(progress, topic), *(part.partition + 1 for part in parts)]),
+            parts=tuple(parts),
+            clock_us=arrival_us + self._clock_ahead_us,
+            live_from_us=0 if self._is_backlog(topic, parts) else arrival_us - 60 * SECOND_US,
+            arrival_us=arrival_us,
+            lost=dict(lost),
+        )
 
     def _is_backlog(self, topic: str, parts: list[Part]) -> bool:
         """Events that have lain in Kafka for a second have done their waiting for other partitions to catch up."""
@@ -180,7 +234,9 @@ class Ingester(Background):
         return all(part.end <= ends.get((topic, part.partition), -1) for part in parts if part.start < part.end)
 
     def _append(self, record: bytes) -> None:
-        self._producer.produce(self._topics.journal, record, partition=0, on_delivery=self._refuse)
+        self._producer.produce(
+            self._topics.journal, record, partition=0, on_delivery=self._refuse, timestamp=record_timestamp()
+        )
         self._written_at = time.monotonic()
 
     def _refuse(self, error: KafkaError | None, _: Message) -> None:

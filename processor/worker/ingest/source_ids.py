@@ -6,7 +6,6 @@ from collections.abc import Collection
 
 from confluent_kafka.admin import AdminClient
 
-from f3.artifacts.errors import F3Error
 from f3.processor.journal.records import Identity
 from f3.processor.kafka.topic_ids import Described, TopicLookup
 from f3.processor.settings import Settings
@@ -32,6 +31,7 @@ class SourceIds:
         self._trusted_until = 0.0
         self._lookup: TopicLookup | None = None
         self._announced: set[Identity] = set()
+        self.replaced: dict[str, str] = {}  # Why each topic that has been replaced is not being read.
 
     def follow(self, topics: Collection[str]) -> None:
         if self._topics != set(topics):
@@ -63,21 +63,23 @@ class SourceIds:
         return self._found[topic].partitions if topic in self._found else 0
 
     def news(self, progress: Progress) -> list[Identity]:
-        """Returns the topic ids that the journal lacks, each once. Raises F3Error for a topic that was replaced."""
-        news = []
+        """Returns the topic ids that the journal lacks, each once. That of a replaced topic needs the user's leave."""
+        news, self.replaced = [], {}
         for topic, (id, partitions) in self._recent().items():
             if not id or id in progress.topic_ids.get(topic, ()):  # A broker that lags may still give a former id.
                 continue
-            identity = Identity(topic=topic, id=id, replaces=progress.topic_id(topic), partitions=partitions)
-            if identity not in self._announced:
-                if identity.replaces:
-                    self._face_replacement(topic)
+            replaces = progress.topic_id(topic)
+            identity = Identity(
+                topic=topic, id=id, replaces=replaces, partitions=partitions, may_have_lost=bool(replaces)
+            )
+            loss = f"topic {topic!r} was deleted and created again, so any events that f3 had not read from it are gone"
+            if replaces and not self._settings.skip_missing_events:
+                self.replaced[topic] = (
+                    f"{loss}; start a worker with --skip-missing-events to go on from its first event"
+                )
+            elif identity not in self._announced:
+                if replaces:
+                    log.error("%s; going on from the new topic's first event", loss)
                 self._announced.add(identity)
                 news.append(identity)
         return news
-
-    def _face_replacement(self, topic: str) -> None:
-        loss = f"topic {topic!r} was deleted and created again, so any events that f3 had not read from it are gone"
-        if not self._settings.skip_missing_events:
-            raise F3Error(f"{loss}; start with --skip-missing-events to go on from the new topic's first event")
-        log.error("%s; going on from the new topic's first event", loss)

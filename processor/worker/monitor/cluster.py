@@ -13,6 +13,7 @@ from confluent_kafka.admin import OffsetSpec
 from f3.artifacts.errors import F3Error
 from f3.processor import metrics
 from f3.processor.kafka import clients
+from f3.processor.kafka.broker_clock import BrokerClock
 from f3.processor.kafka.offsets import list_offsets
 from f3.processor.kafka.topics import Topics, partition_count
 from f3.processor.settings import Settings
@@ -37,8 +38,11 @@ class Ends:
 
 
 class ClusterMonitor(Background):
-    def __init__(self, settings: Settings, progress: Callable[[], Progress], vector_topics: VectorTopics) -> None:
+    def __init__(
+        self, settings: Settings, progress: Callable[[], Progress], vector_topics: VectorTopics, clock: BrokerClock
+    ) -> None:
         super().__init__()
+        self._clock = clock
         self._settings, self._topics = settings, Topics(settings)
         self._progress, self._vector_topics = progress, vector_topics
         # Others may use it: being asked every second, it soon hears which brokers are there to ask.
@@ -56,6 +60,9 @@ class ClusterMonitor(Background):
         self._unread: dict[str, deque[Ends]] = {}
         self._topic_ids: Mapping[str, tuple[str, ...]] = {}
         self._complaints: dict[str, str] = {}
+        self.absent: Mapping[
+            str, tuple[str, int]
+        ] = {}  # For each source that is missing or forbidden: why, and for how many looks.
 
     def _run(self) -> None:
         with closing(self._position_reader):
@@ -78,12 +85,14 @@ class ClusterMonitor(Background):
         except clients.Unreachable as error:
             if self.is_broker_up:
                 log.error("%s. Nothing is lost, and the worker will carry on when it is back", error)
-            self.is_broker_up = False
+            self.is_broker_up, self.absent = False, {}
         metrics.BROKER_UP.set(self.is_broker_up)
 
     def _look(self, progress: Progress) -> None:
         partition_count(self.admin, self._settings, self._topics.journal)
         self.partitions = {topic: self._count(topic) for topic in progress.served.ingested}
+        absent = (topic for topic, count in self.partitions.items() if not count)
+        self.absent = {topic: (self._complaints[topic], self.absent.get(topic, ("", 0))[1] + 1) for topic in absent}
         vector_counts = {topic: self._count(topic) for topic in self._vector_topics.partitions}
         self._vector_topics.note_partitions({topic: count for topic, count in vector_counts.items() if count})
         own = [(topic, p) for topic, count in self.partitions.items() for p in range(count) if progress.owns(topic, p)]
@@ -96,6 +105,7 @@ class ClusterMonitor(Background):
         self.former_ends, self.ends = self.ends, Ends(asked_at, offsets)
         self._measure_lag(progress)
         self._read_positions(progress)
+        self._clock.probe(REQUEST_SECONDS)
 
     def _read_positions(self, progress: Progress) -> None:
         self._positions_read_at = progress.offset
@@ -108,7 +118,7 @@ class ClusterMonitor(Background):
     def _count(self, topic: str) -> int:
         try:
             count = partition_count(self.admin, self._settings, topic)
-            complaint = "" if count else f"topic {topic!r} does not exist; the worker will use it once it is created"
+            complaint = "" if count else f"topic {topic!r} does not exist; check its name, or create it"
         except clients.Unreachable:
             raise
         except F3Error as error:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import islice
 from threading import Event
 
+from f3.planner.compile.history import FOR_EVER_US
 from f3.planner.opcodes import NEVER
 from f3.processor import metrics
-from f3.processor.clock import Clock
-from f3.processor.journal.coverage import gaps_of
+from f3.processor.clock import Clock, record_timestamp
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import Topics
 from f3.processor.reports import REPORT_EVERY_SECONDS, SourceCoverage, WorkerReport
@@ -15,6 +16,7 @@ from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 from f3.processor.threads import Background
 from f3.processor.worker.monitor.cluster import ClusterMonitor
+from f3.processor.worker.monitor.source_health import SourceHealth
 from f3.processor.worker.rollout.rollout import Rollout
 
 MAX_WARMING_REPORTED = 50_000
@@ -28,7 +30,7 @@ class Reporter(Background):
         progress: Callable[[], Progress],
         rollout: Rollout,
         monitor: ClusterMonitor,
-        unread: Mapping[str, str],
+        unread: Callable[[], Mapping[str, str]],
         news: Event,
         clock: Clock,
     ) -> None:
@@ -36,6 +38,7 @@ class Reporter(Background):
         self._topic, self._worker_id = Topics(settings).status, worker_id
         self._progress, self._rollout, self._monitor, self._news = progress, rollout, monitor, news
         self._unread, self._clock = unread, clock
+        self._health = SourceHealth()
         self._producer = clients.producer(settings, defaults={"linger.ms": 0, "message.timeout.ms": 10_000})
 
     def stop(self, patience: float = 0.0) -> None:
@@ -53,28 +56,29 @@ class Reporter(Background):
 
     def _send(self, report: bytes | None) -> None:
         with suppress(BufferError):
-            self._producer.produce(self._topic, report, self._worker_id, partition=0)
+            self._producer.produce(self._topic, report, self._worker_id, partition=0, timestamp=record_timestamp())
         self._producer.poll(0)
 
     def _report(self) -> WorkerReport:
         # Read first, so that the plan is at least as new as the offset.
-        offset, warming = self._rollout.settled
+        offset, warming, cold = self._rollout.settled
         progress = self._progress()
-        served = progress.served
-        sources = {topic: SourceCoverage() for topic in served.sources}
-        for topic, seen in progress.seen.items():
-            gaps = gaps_of(topic, seen, served.activation)
+        served, unread, now_us = progress.served, self._unread(), self._clock.wall_us()
+        sources = {}
+        for topic, gaps in progress.gaps(served.activation).items():
+            seen = progress.seen.get(topic)
             loaded = (load.from_us for load in served.activation.loads if load.topic == topic)
             sources[topic] = SourceCoverage(
-                first_us=min([seen.first_us, *loaded]),
-                latest_us=seen.latest_us,
-                trimmed_until_us=None if gaps.trimmed_until_us == -NEVER else gaps.trimmed_until_us,
+                first_us=min([seen.first_us, *loaded]) if seen else None,
+                latest_us=seen.latest_us if seen else None,
+                trimmed_until_us=None if gaps.trimmed_until_us in (-NEVER, FOR_EVER_US) else gaps.trimmed_until_us,
                 missing_until_us=dict(gaps.missing_until_us),
+                is_unknown=gaps.trimmed_until_us == FOR_EVER_US and topic in served.ingested,
             )
         metrics.WARMING.set(len(warming))
         return WorkerReport(
             worker=self._worker_id,
-            at_ms=self._clock.wall_us() // 1000,
+            at_ms=now_us // 1000,
             phase="serving" if progress.caught_up else "restoring",
             plan=served.id,
             catalogue_offset=offset,
@@ -83,5 +87,11 @@ class Reporter(Background):
             shards=tuple(progress.owned.nonzero()[0].tolist()),
             lag_events=self._monitor.lag_events,
             sources=sources,
-            unread=tuple(self._unread.values()),
+            unread=tuple(
+                self._health.check(
+                    progress, unread, self._monitor.lag_events > 0 or not self._monitor.is_broker_up, now_us
+                )
+            ),
+            unread_topics=dict(unread),
+            cold={label: one.reason for label, one in islice(cold.items(), MAX_WARMING_REPORTED // 10)},
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from f3.artifacts.durations import parse_duration
 from f3.artifacts.errors import F3Error
 from f3.planner.compile.plan import Plan
-from f3.processor.journal.sequencer import MicroBatch
+from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.trimming import trim
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
@@ -31,8 +31,9 @@ class Trimmer(Background):
             progress, pause = self._progress(), self._settings.trim_every_seconds
             if progress.owned[0] and progress.state_spec and (settled := progress.settled):
                 kept_from_us = self._kept_from_us(progress.state_spec.plan, settled)
+                tables = [topic for topic, spec in settled.served.sources.items() if spec.key]
                 try:
-                    trim(self._settings, kept_from_us, settled.offset, progress.loads, self._stopping.is_set)
+                    trim(self._settings, kept_from_us, settled.offset, progress.loads, self._stopping.is_set, tables)
                 except F3Error as error:
                     log.warning("could not trim the journal: %s", error)
 
@@ -40,12 +41,12 @@ class Trimmer(Background):
         """The earliest time to keep of each topic. It follows the slowest shard, which may still need the events."""
         plans = [plan for plan in (serving, self._rollout.wanted_plan) if plan]
         kept_from = {}
-        for topic, watermark_us in settled.watermarks.items():
+        for topic, expiry_us in settled.expiry_us.items():
             if topic not in settled.served.ingested:  # Its own time has stopped.
-                watermark_us = max(settled.watermarks.values())
+                expiry_us = max(settled.expiry_us.values())
             # A duplicate of an event at a window's start can lie one grace before it.
             reaches = (
                 plan.retention_us(topic) + plan.sources[topic].grace_us for plan in plans if topic in plan.sources
             )
-            kept_from[topic] = watermark_us - max([parse_duration(self._settings.history), *reaches])
+            kept_from[topic] = expiry_us - max([parse_duration(self._settings.history), *reaches])
         return kept_from

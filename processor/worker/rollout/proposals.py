@@ -30,7 +30,7 @@ class Proposal:
     @property
     def changes_anything(self) -> bool:
         old, new = self.base.activation, self.activation
-        settings = ("sources", "groups", "loads", "shard_key", "warming")
+        settings = ("sources", "groups", "reads", "loads", "rereads", "shard_key", "warming")
         return bool(self.added or new.dropped) or any(getattr(old, name) != getattr(new, name) for name in settings)
 
     def record(self, **changes: Any) -> bytes:
@@ -61,6 +61,7 @@ def propose(served: Served, feature_set: FeatureSet, also_read: Iterable[str] = 
         "dropped": tuple(sorted(served.stored.keys() - wanted.keys())),
         "sources": tuple(spec for _, spec in sorted(feature_set.sources.items())),
         "groups": tuple(sorted([*groups, *((topic,) for topic in alone)])),
+        "reads": topics_read_by_triggers(feature_set),
     }
     added = {key: raw for key, raw in changed.items() if served.stored.get(key) != raw}
     return Proposal(served, served.activation.model_copy(update=update | settings), added)
@@ -73,6 +74,14 @@ def linked_topics(feature_set: FeatureSet) -> list[tuple[str, ...]]:
         topics = feature_set.topics_of(model)
         groups = [g for g in groups if g.isdisjoint(topics)] + [topics.union(*(g for g in groups if g & topics))]
     return [tuple(topic for topic in feature_set.topics_in_tie_order() if topic in group) for group in groups]
+
+
+def topics_read_by_triggers(feature_set: FeatureSet) -> dict[str, tuple[str, ...]]:
+    """For each topic that triggers models, the other topics that those read."""
+    reads: dict[str, set[str]] = {}
+    for model in feature_set.models.values():
+        reads.setdefault(model.on, set()).update(feature_set.topics_of(model) - {model.on})
+    return {topic: tuple(sorted(others)) for topic, others in sorted(reads.items())}
 
 
 def joining_topics(served: Served, wanted: FeatureSet, caught_up: Collection[str]) -> set[str]:

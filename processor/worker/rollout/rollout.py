@@ -2,21 +2,25 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact
+from f3.artifacts.catalogue.catalogue import feature_key
 from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import F3Error
 from f3.artifacts.gc_pause import gc_paused
+from f3.planner.compile.history import Gaps
 from f3.planner.compile.lowering import lower
 from f3.planner.compile.plan import Plan
 from f3.planner.compile.store_plans import plan_stores
 from f3.planner.compile.terms import answers_of
+from f3.planner.opcodes import NEVER
 from f3.processor import metrics
 from f3.processor.catalogue.follower import CatalogueFollower
+from f3.processor.clock import Clock
 from f3.processor.journal.reading import WRITING
 from f3.processor.journal.served import Served
 from f3.processor.kafka import clients
@@ -29,12 +33,22 @@ from f3.processor.task.progress import Progress
 from f3.processor.task.state import MissingState, StateSpec
 from f3.processor.task.warming import Warming
 from f3.processor.threads import Background, giving_way
+from f3.processor.worker.rollout.cold_versions import Cold, cold_versions, history_needs
 from f3.processor.worker.rollout.proposals import Proposal, joining_topics, labels_lacking, propose, without_waiting
+from f3.processor.worker.rollout.rereading import Rereader, fields_to_reread
 from f3.processor.worker.rollout.vector_topics import VectorTopics
 
 RETRY_SECONDS = 5.0
 
 log = logging.getLogger("f3.worker")
+
+
+class Settled(NamedTuple):
+    """Every record of the catalogue below the offset is served, set aside, or among the labels that wait."""
+
+    offset: int = 0
+    waiting: tuple[str, ...] = ()
+    cold: Mapping[str, Cold] = {}  # Those of them that would turn a live column null.
 
 
 class Rollout(Background):
@@ -47,17 +61,22 @@ class Rollout(Background):
         vector_topics: VectorTopics,
         progress: Callable[[], Progress],
         on_settled: Callable[[], None],
+        clock: Clock,
     ) -> None:
         super().__init__()
-        self._settings, self._shards = settings, shards
+        self._settings, self._shards, self._clock = settings, shards, clock
         self._progress, self._on_settled = progress, on_settled
         self._producer = clients.producer(settings, defaults=WRITING | {"delivery.report.only.error": False})
         self.plans, self._vector_topics = PlanCache(), vector_topics
         self._refused: set[str] = set()  # Models whose topics cannot be used.
         self.warming = Warming(settings, lambda: progress().offset)
         self.wanted_plan: Plan | None = None  # While it waits for history, which must not be trimmed.
-        # Every record of the catalogue below the offset is served, set aside, or among these labels, which wait.
-        self.settled: tuple[int, tuple[str, ...]] = 0, ()
+        self.settled = Settled()
+        # What was released before this worker started is in effect before it reads an event. So what a model emits
+        # for a backlog does not depend on which of the two came first.
+        self.has_started = False
+        self._rereaders: dict[tuple[str, tuple[str, ...], int], Rereader] = {}
+        self._trimmed: dict[str, Any] = {}  # An activation's fields for how the last warmer found the journal.
         self._wanted = FeatureSet()
         self._set_aside: dict[str, str] = {}
         self._shard_key = settings.shard_key  # To propose once, if the deployment has another.
@@ -80,6 +99,8 @@ class Rollout(Background):
                     self._stopping.wait(1)
         finally:
             self.warming.drop()
+            for rereader in self._rereaders.values():
+                rereader.stop()
             if follower:
                 follower.close()
 
@@ -88,23 +109,44 @@ class Rollout(Background):
             self._is_resolved = False
         progress = self._progress()
         self._check_catalogue(follower, progress.served)
+        if progress.caught_up:
+            self.has_started |= self._is_catalogue_lost or (
+                self._proposed[1] == 0 and bool(progress.served.activation.warming)
+            )
+            self._start_rereaders(progress)
         if progress.state_spec is None or not self._may_propose(progress, follower.offset):
             return
         if not self._is_resolved:
             with giving_way():
                 self._resolve(follower, progress.served)
-        waiting = self.settled[1]
+        if follower.models_to_come and any(m.on not in progress.served.ingested for m in self._wanted.models.values()):
+            return  # The models of one publish start on a new source together.
+        settled = self.settled._replace(offset=follower.offset)
         if (circumstances := self._circumstances(progress)) != self._considered:
             self._considered = None
             with giving_way():
-                proposal, waiting = self._consider(progress, progress.state_spec, follower.offset)
-                if proposal:
-                    self._submit(progress, proposal)
-                    return
-            self._considered = circumstances
-        if self.settled != (follower.offset, waiting):
-            self.settled = follower.offset, waiting
+                outcome = self._consider(progress, progress.state_spec, follower.offset)
+                if isinstance(outcome, Proposal):
+                    return self._submit(progress, outcome)
+            self._considered, settled = circumstances, outcome
+        self.has_started |= not (settled.waiting and (self.warming.warmer or self._rereaders))
+        if self.settled != settled:
+            self.settled = settled
             self._on_settled()
+
+    def _start_rereaders(self, progress: Progress) -> None:
+        """One worker reads a topic again, once no event that lacks the new fields is still in the merge."""
+        wanted = set()
+        for topic, paths in fields_to_reread(progress).items() if progress.owned[0] or not self.has_started else ():
+            declared_at = max(progress.seen[topic].missing_before[path] for path in paths)
+            if progress.held_since.get(topic, NEVER) > declared_at:
+                wanted.add(key := (topic, paths, declared_at))
+                if key not in self._rereaders:
+                    self._rereaders[key] = Rereader(self._settings, progress, topic, paths, self._clock)
+                self._rereaders[key].check()
+                self.has_started |= self._rereaders[key].has_failed
+        for key in self._rereaders.keys() - wanted:
+            self._rereaders.pop(key).stop()
 
     def _check_catalogue(self, follower: CatalogueFollower, served: Served) -> None:
         needed = served.activation.catalogue_offset
@@ -138,51 +180,96 @@ class Rollout(Background):
         retries = self._refused and int(time.monotonic() / RETRY_SECONDS)
         joined = progress.served.activation.warming and progress.caught_up_topics()
         warmers = self.warming.warmer, self.warming.finished()
-        return progress.served, progress.loads, progress.owned.tobytes(), warmers, retries, joined
+        is_whole = [progress.watermark_us(one.trigger) >= one.whole_from_us for one in self.settled.cold.values()]
+        history = progress.loads, progress.rereads, is_whole, self.settled.cold and progress.losses
+        return progress.served, progress.owned.tobytes(), warmers, retries, joined, history, self.has_started
 
-    def _consider(
-        self, progress: Progress, serving: StateSpec, catalogue_offset: int
-    ) -> tuple[Proposal | None, tuple[str, ...]]:
-        """What can be served now, if that is anything new. Or else the labels that wait, which it starts warming."""
+    def _consider(self, progress: Progress, serving: StateSpec, catalogue_offset: int) -> Proposal | Settled:
+        """What can be served now, if that is anything new. Or else what waits, which it starts warming."""
         served, old, wanted = progress.served, progress.served.activation, self._wanted
         if self._shard_key == old.shard_key:
             self._shard_key = None
         common: dict[str, Any] = {"catalogue_offset": catalogue_offset, "shard_key": self._shard_key or old.shard_key}
-        loads = tuple(load for load in progress.loads if load.topic in wanted.sources)
-        whole = propose(served, wanted, warming=(), loads=loads, **common)
+        history: dict[str, Any] = {
+            "loads": tuple(load for load in progress.loads if load.topic in wanted.sources),
+            "rereads": tuple(reread for reread in progress.rereads if reread.topic in wanted.sources),
+        }
+        whole = propose(served, wanted, warming=(), **history, **common)
         # Workers that read one catalogue differently must not take turns undoing each other.
-        is_decided = catalogue_offset == old.catalogue_offset and loads == old.loads
-        if (is_decided and not (old.warming or self._shard_key)) or not whole.changes_anything:
+        is_decided = (catalogue_offset, *history.values()) == (old.catalogue_offset, old.loads, old.rereads)
+        is_from_version_1 = bool(whole.activation.reads and not old.reads)
+        if (is_decided and not (old.warming or self._shard_key or is_from_version_1)) or not whole.changes_anything:
             self.warming.drop()
             self.wanted_plan = None
-            return None, ()
+            return Settled(catalogue_offset)
 
         self._refused = self._vector_topics.refused_among(wanted.models, self._refused)
-        joining = joining_topics(served, wanted, progress.caught_up_topics())
-        self.plans.of(whole.outcome, serving.plan, wanted)
-        state_spec, missing_state = self._needs(progress, serving, whole)
-        if not (joining or self._refused or missing_state):
-            return whole, ()
-        self.wanted_plan = state_spec.plan
+        # A worker that is starting has no vectors to keep flowing, but must still learn if a new version is cold.
+        may_join_at_once = not self.has_started and _has_only_new_names(whole)
+        joining = set() if may_join_at_once else joining_topics(served, wanted, progress.caught_up_topics())
+        # A topic that triggers a model is not read ahead of it, or its backlog would get no vectors.
+        read_ahead = joining - whole.activation.reads.keys()
+        self.wanted_plan = self.plans.of(whole.outcome, serving.plan, wanted)
+        lacks_fields, cold = self._held_back(progress, whole, read_ahead)
+        target, ready = whole, wanted
+        if lacks_fields or cold:
+            ready = without_waiting(
+                served.feature_set, wanted, lambda one: one.label in cold or one.label in lacks_fields
+            )
+            target = propose(served, ready, read_ahead, warming=labels_lacking(ready, wanted), **history, **common)
+        state_spec, missing_state = self._needs(progress, serving, target)
+        if not (read_ahead or self._refused or missing_state) and target.changes_anything:
+            return target
 
         # With no vectors flowing, a head start would only spend the sources' backlog on an unfinished plan.
         if served.feature_set.models or not missing_state:
-            meanwhile = without_waiting(served.feature_set, wanted, self._waits(progress, serving, joining))
-            part = propose(served, meanwhile, joining, warming=labels_lacking(meanwhile, wanted), **common)
+            meanwhile = without_waiting(served.feature_set, ready, self._waits(progress, serving, joining))
+            part = propose(served, meanwhile, read_ahead, warming=labels_lacking(meanwhile, wanted), **common)
             with suppress(F3Error):  # A field was declared anew, and its old readers are still there.
                 if part.changes_anything and not self._needs(progress, serving, part)[1]:
-                    return part, ()
+                    return part
         if missing_state and (self.warming.warmer is None or self.warming.finished()):
             self.warming.start(state_spec, missing_state, progress.owned)
-        return None, labels_lacking(served.feature_set, wanted)
+        elif not (missing_state or read_ahead or self._refused):
+            self.warming.drop()
+        return Settled(catalogue_offset, labels_lacking(served.feature_set, wanted), cold)
+
+    def _held_back(self, progress: Progress, whole: Proposal, read_ahead: set[str]) -> tuple[set[str], dict[str, Cold]]:
+        """The labels of new features whose fields have yet to be read again, and the versions that are cold."""
+        served, wanted = progress.served, self._wanted
+        new = [feature for label, feature in wanted.features.items() if feature_key(label) in whole.added]
+        unread = {topic: set(paths) for topic, paths in fields_to_reread(progress).items()}
+        for topic in wanted.sources.keys() & progress.seen.keys():
+            known = served.sources[topic].fields.items() if topic in served.sources else set()
+            unread.setdefault(topic, set()).update(path for path, _ in wanted.sources[topic].fields.items() - known)
+        lacks_fields = {
+            feature.label
+            for feature in new
+            if any(not unread.get(spec.topic, set()).isdisjoint(spec.fields) for spec in feature.sources)
+            and any(not unread.get(need.topic, set()).isdisjoint(need.paths) for need in history_needs(feature))
+        }
+        if (warmer := self.warming.finished()) and warmer.state:
+            self._trimmed = {"first_offset": warmer.first_offset, "trimmed_until_us": warmer.state.trimmed_until_us}
+        is_news = self._trimmed.get("first_offset", -1) >= whole.activation.first_offset
+        gaps = progress.gaps(whole.activation.model_copy(update=self._trimmed if is_news else {}))
+        # What is still being read is merely warming.
+        gaps = {
+            t: one for t, one in gaps.items() if t not in read_ahead and (t in served.ingested or self._is_absent(t))
+        }
+        if all(one == Gaps() for one in gaps.values()) or _has_only_new_names(whole):
+            return lacks_fields, {}
+        cold = cold_versions(served.feature_set, wanted, gaps, progress)
+        return lacks_fields, {label: one for label, one in cold.items() if one.feature.label not in lacks_fields}
+
+    def _is_absent(self, topic: str) -> bool:
+        return not self._partitions_of(topic)
 
     def _needs(self, progress: Progress, serving: StateSpec, proposal: Proposal) -> tuple[StateSpec, MissingState]:
         """The proposal's state spec, and what it lacks that no finished warmer has."""
-        state_spec = StateSpec(self.plans.of(proposal.outcome, serving.plan), proposal.activation.loads)
+        state_spec = StateSpec.of(self.plans.of(proposal.outcome, serving.plan), proposal.activation)
         missing_state, warmer = serving.missing_state(state_spec, progress.past), self.warming.finished()
-        return state_spec, MissingState() if warmer and warmer.supplies(
-            state_spec, missing_state, progress.owned
-        ) else missing_state
+        is_supplied = warmer and warmer.supplies(state_spec, missing_state, progress.owned)
+        return state_spec, MissingState() if is_supplied else missing_state
 
     def _waits(self, progress: Progress, serving: StateSpec, joining: Collection[str]) -> Callable[[Artifact], bool]:
         """Tells whether a new artifact has to wait: for its topic, for a source's backlog, or for history."""
@@ -221,3 +308,7 @@ class Rollout(Background):
             raise
         except F3Error:  # The cluster monitor reports it. One source that may not be read stops no other.
             return 0
+
+
+def _has_only_new_names(proposal: Proposal) -> bool:
+    return all(key.endswith("@1") for key in proposal.added)

@@ -21,11 +21,9 @@ import pyarrow as pa
 
 import f3
 from f3.artifacts.errors import F3Error
-from f3.planner.compile.plan import build_plan
 from f3.processor.journal import records
 from f3.processor.journal.base import UNREADABLE, Base
 from f3.processor.journal.blocks import read_blocks, write_blocks
-from f3.processor.task.state import StateSpec
 from tests.support.engines import feature_set_of
 from tests.support.journals import ALL_SHARDS, Journal, Player, partitioned
 from tests.support.random_features import aggregates, expressions, named, random_events, sources
@@ -33,17 +31,6 @@ from tests.support.random_features import aggregates, expressions, named, random
 EXTREMES = [0, 1, -1, 2, 7, 255, 2**31 - 1, -(2**31), 2**58 - 1, 1 - 2**58, 2**62, -(2**62), 2**63 - 1, -(2**63)]
 NAN_BITS, INFINITY_BITS = 0x7FF8 << 48, 0x7FF0 << 48
 ODD_JSON = [*EXTREMES, None, True, 1.5, "", "orders", "people", [], {}, [[]], {"orders": 1}]
-_plans = {}
-
-
-def state_spec_of(served):
-    if served.id not in _plans:
-        _plans[served.id] = build_plan(served.feature_set, served.activation.shard_key)
-    return StateSpec(_plans[served.id], served.activation.loads)
-
-
-class QuickPlayer(Player):
-    _state_spec = staticmethod(state_spec_of)
 
 
 @cache
@@ -66,13 +53,17 @@ def sound():
         journal.written[topic, p] = end = len(partitions[topic][p]) * (85 + 2 * p) // 100
         journal.ingest(topic, (p, 0, end, False))
     middle = len(journal.records)
-    player = QuickPlayer().read(enumerate(journal.records))
+    player = Player().read(enumerate(journal.records))
     assert player.sequencer.merge.held
     load = journal.load(feature_set.sources["orders"], [e for e in events[:50] if e.topic == "orders"], events[50].time)
     journal.ingest_at_random(draw, live=True, zombies=True, most=60, records=4)
     journal.activate(feature_set, loads=(load,))
     journal.ingest_at_random(draw, live=True, most=60)
-    base = Base(player.sequencer, player.micro_batches[0].by_topic, {"orders": events[0].time})
+    base = Base(
+        player.sequencer,
+        next(one for one in player.micro_batches if "orders" in one.by_topic).by_topic,
+        {"orders": events[0].time},
+    )
     return journal.records, middle, b"".join(write_blocks(player.blocks())), base.to_bytes()
 
 
@@ -156,11 +147,11 @@ def one_round(seed, path):
     try:
         if kind == "base":
             opened = Base.from_bytes(damage_blocks(base, draw))
-            player = QuickPlayer(opened.sequencer)
+            player = Player(opened.sequencer)
             player.state.absorb(opened.micro_batch(), ALL_SHARDS.owned)
         else:
             path.write_bytes(damage_blocks(snapshot, draw) if kind == "snapshot" else snapshot)
-            player = QuickPlayer.from_snapshot(path)
+            player = Player.from_snapshot(path)
     except UNREADABLE as error:
         if kind == "record" or str(error) == "index is out of bounds":  # That is numba's.
             raise

@@ -29,10 +29,11 @@ class Partition:
     quiet_until: float = -inf
     at_end: bool = False
 
-    def add(self, offset, time, due):
-        self.progress, self.last_time = max(self.progress, min(self.last_time, time)), time
-        if self.rows and not self.wait:  # With its successor known, a wild time can be told from a true one.
-            self.rows[-1].place = self.progress
+    def add(self, offset, time, due, is_v1):
+        if is_v1 or time >= self.progress:
+            self.progress, self.last_time = max(self.progress, min(self.last_time, time)), time
+            if self.rows and not self.wait:  # With its successor known, a wild time can be told from a true one.
+                self.rows[-1].place = self.progress
         self.rows.append(Row(offset, time, time if self.wait else max(time, self.progress), self.progress, due))
         if self.wait:
             self.rows.sort(key=lambda row: row.time)
@@ -51,7 +52,7 @@ def merged(records, specs, counts):
         for spec in specs
         for p in range(counts[spec.topic])
     }
-    watermark, sequence = -inf, []
+    reached, watermarks, sequence = -inf, {spec.topic: -inf for spec in specs}, []
     for header, body in map(read_record, records):
         if header.kind != "ingested":
             continue
@@ -61,13 +62,16 @@ def merged(records, specs, counts):
             if part.start <= own.next_offset <= part.end:
                 for row in rows:
                     if row[PARTITION] == part.partition and row[OFFSET] >= own.next_offset:
-                        settle = REPLAY_SETTLE_US if max(row[TIME], watermark) < header.live_from_us else 0
-                        own.add(row[OFFSET], row[TIME], header.clock_us + max(own.wait, settle))
+                        settle = REPLAY_SETTLE_US if max(row[TIME], reached) < header.live_from_us else 0
+                        own.add(
+                            row[OFFSET], row[TIME], header.clock_us + max(own.wait, settle), header.arrival_us is None
+                        )
                 own.next_offset, own.at_end = part.end, part.at_end
                 own.quiet_until = header.clock_us if part.at_end else own.quiet_until
         for own, row in _released(list(partitions.values())):
-            watermark = max(watermark, min(row.place, own.progress))
-            sequence.append((*own.name, row.offset, row.time < max(watermark, row.floor) - own.grace))
+            topic, time = own.name[0], min(row.place, own.progress)
+            reached, watermarks[topic] = max(reached, time), max(watermarks[topic], time)
+            sequence.append((*own.name, row.offset, row.time < max(watermarks[topic], row.floor) - own.grace))
     return sequence
 
 

@@ -117,13 +117,13 @@ def test_given_the_journal_no_batch_size_or_restart_changes_a_value(seed, tmp_pa
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_each_trigger_that_is_no_duplicate_yields_one_vector_late_record_or_dead_letter(seed):
+def test_each_trigger_that_is_no_duplicate_yields_one_vector_or_dead_letter(seed):
     journal = eventful_journal(seed)
     player = Player().read(enumerate(journal.records))
     late = [orjson.loads(one.value)["id"] for one in player.late if one.headers["f3.topic"] == "orders"]
     sent = {event.id for partition in journal.partitions["orders"] for event in partition if event}
-    assert sorted([id for id, _ in player.vectors] + late) == sorted(sent)
-    assert late
+    assert sorted(id for id, _ in player.vectors) == sorted(sent)
+    assert late and sent.issuperset(late)
     assert [one.headers["f3.offset"] for one in player.dead] == ["5", "6"]
 
 

@@ -39,7 +39,9 @@ def disorderly_journal(seed):
             yield None if draw.random() < 0.03 else Event(topic, now + error, {"user": "u"})
 
     partitions = {topic: [list(partition(topic)) for _ in range(draw.randint(1, 4))] for topic in waits}
-    journal = Journal(feature_set_with(waits), partitions, live_from_us=START + draw.randrange(200) * SECOND)
+    journal = Journal(
+        feature_set_with(waits), partitions, live_from_us=START + draw.randrange(200) * SECOND, version=1 + seed % 2
+    )
     journal.ingest_at_random(draw, live=draw.random() < 0.7, zombies=True, most=draw.choice([3, 30]))
     return journal
 
@@ -52,8 +54,8 @@ def rows_of(micro_batches):
             *((*e, False) for e in micro_batch.by_topic.items()),
             *((*e, True) for e in micro_batch.dead),
         ]:
-            triggers = np.ones(len(events.seq), bool) if events.triggers is None else events.triggers
-            fates = ["dead" if is_dead else "vector" if trigger else "late" for trigger in triggers]
+            late = np.isin(events.seq, [] if micro_batch.late is None else micro_batch.late)
+            fates = ["dead" if is_dead else "late" if is_late else "vector" for is_late in late]
             origins = (events.table[name].to_pylist() for name in (PARTITION, OFFSET))
             rows += zip(events.seq.tolist(), [topic] * len(fates), *origins, fates, strict=True)
     return sorted(rows)
@@ -164,5 +166,5 @@ def test_garbage_is_skipped_and_a_newer_format_is_refused():
     sequencer = Sequencer()
     assert len(rows_of(sequencer.read(enumerate(journal.records)))) == 2
     assert sequencer.corrupt == 5
-    with pytest.raises(F3Error, match="newer format 2; upgrade f3"):
-        list(sequencer.read([(7, b"f3j\x02" + journal.records[0][4:])]))
+    with pytest.raises(F3Error, match="newer format 3; upgrade f3"):
+        list(sequencer.read([(7, b"f3j\x03" + journal.records[0][4:])]))

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from threading import Event as Flag
 from threading import Thread
 
+import numpy as np
+
 import f3
 from tests.support.reference import Event
 from tests.support.serving import assert_right
@@ -29,6 +31,7 @@ class Shop:
             f3.Feature("spend", o.by("ad").window("2h").sum(o.price)),
         ]
         self.model = f3.Model("m", self.features, on=o, key="user")
+        self.skipped = 0  # Ids of events that were taken off the list.
         self.events, self.clock, self._draw = [], START, random.Random(1)
 
     def declare(self, **more_fields):
@@ -53,7 +56,7 @@ class Shop:
         draw = self._draw
         usual = {"user": f"u{draw.randrange(30)}", "ad": f"a{draw.randrange(5)}", "price": draw.randrange(100) / 4}
         fields = usual | {"size": draw.randrange(9)} | fields
-        self.events.append(Event(self.topic, time, fields, f"e{len(self.events)}"))
+        self.events.append(Event(self.topic, time, fields, f"e{len(self.events) + self.skipped}"))
         return self.events[-1]
 
     def more(self, count, gap=20 * SECOND):
@@ -83,6 +86,16 @@ class Shop:
         """Until the events that there are now have vectors, while more may come."""
         last, collector = [event.id for event in self.events[-30:]], self.deployment.collector()
         self.deployment.until(lambda: collector.read() is not None and all(id in collector.found for id in last))
+
+    def check_after_loss(self, first_left):
+        """As `check`, but windows that reach back to this event's time are null. Goes on until all are whole."""
+        self.send(10, gap=20 * MINUTE)
+        found = self.deployment.vectors(len(self.events))
+        assert found.keys() == {event.id for event in self.events}
+        for event in self.events[self.events.index(first_left) :]:
+            ages = [event.time - first_left.time < width for width in (HOUR, 2 * HOUR)]
+            assert np.isnan(found[event.id].rows[0]).tolist() == ages
+        assert_right({event.id: found[event.id] for event in self.events[-4:]}, self.features, self.events)
 
     def check(self, samples=40):
         """Every event has exactly one vector, and a sample of them equals the reference."""

@@ -109,13 +109,13 @@ def test_a_burst_within_one_wait_is_not_mistaken_for_a_partition_that_is_ahead(d
     shop.check(samples=3)
 
 
-def test_a_late_event_counts_and_past_its_grace_goes_to_the_late_topic_in_place_of_a_vector(deployment, shop):
+def test_a_late_event_counts_and_past_its_grace_is_also_reported(deployment, shop):
     shop = shop(grace="10m").publish()
     minutes = [0, 30, 31, 25, 19, 32]
     deployment.send([shop.event(START + minute * MINUTE, user="u", ad="a", price=1.0) for minute in minutes])
     deployment.start()
-    found = deployment.vectors(5)
-    assert {id: vector["count"] for id, vector in found.items()} == {"e0": 1, "e1": 2, "e2": 3, "e3": 2, "e5": 6}
+    found = deployment.vectors(6)
+    assert [found[event.id]["count"] for event in shop.events] == [1, 2, 3, 2, 2, 6]
     [(headers, _, value)] = deployment.records(deployment.topics.late, 1)
     assert headers == {"f3.format": "1", "f3.topic": shop.topic, "f3.partition": "0", "f3.offset": "4"}
     fields = {"user": "u", "ad": "a", "price": 1.0}
@@ -143,7 +143,7 @@ def test_one_wild_time_expires_nothing_and_stalls_nothing(deployment, shop, part
     times = [then, then + 1, 0, in_2099, then + 2, now(), then + 3, then + 4]
     deployment.send([shop.event(time, user="u") for time in times], 0)
     deployment.start()
-    found = deployment.vectors(6)
+    found = deployment.vectors(7)
     assert [found[id]["count"] for id in ("e0", "e1", "e4", "e5", "e6", "e7")] == [1, 2, 3, 1, 4, 5]
     assert deployment.records(deployment.topics.late, 1)[0][0]["f3.offset"] == "2"
     assert deployment.records(deployment.topics.dead_letters, 1)[0][0]["f3.offset"] == "3"
@@ -185,7 +185,7 @@ def test_partitions_added_while_running_are_read(deployment, shop):
 
 @pytest.mark.parametrize("ending", ["a transaction's marker", "an aborted transaction", "deleted records"])
 def test_start_up_finishes_whatever_a_partition_ends_in(deployment, shop, ending):
-    shop = shop(2).publish()
+    shop = shop(2, since="2026-01-01T00:00:00Z").publish()
     producer = clients.producer(deployment.settings, {"transactional.id": deployment.prefix})
     producer.init_transactions()
     producer.begin_transaction()

@@ -69,9 +69,10 @@ def test_a_new_source_reads_its_backlog_without_stalling_the_vectors(deployment,
     shop.check(samples=5)
     take_record = Batcher.take_record
 
-    def never_at_the_end(batcher, partitions, parts, *rest):
+    def never_at_the_end(batcher, header):
         is_endless = batcher.spec.topic == topic and not gate.is_set()
-        return take_record(batcher, partitions, [p._replace(at_end=p.at_end and not is_endless) for p in parts], *rest)
+        parts = [part._replace(at_end=part.at_end and not is_endless) for part in header.parts]
+        return take_record(batcher, header.model_copy(update={"parts": tuple(parts)}))
 
     monkeypatch.setattr(Batcher, "take_record", never_at_the_end)
     backlog = [Event(topic, START + number * MINUTE, {"user": f"u{number % 30}"}) for number in range(33)]
@@ -161,7 +162,7 @@ def test_a_feature_that_needs_trimmed_history_is_null_and_then_warm(deployment, 
     assert_null_and_then_right(shop, "long", added_at + 6 * HOUR, added_at)
 
 
-def test_a_feature_that_needs_a_field_which_was_not_kept_is_null_and_then_warm(deployment, shop, monkeypatch):
+def test_a_field_that_is_declared_in_the_middle_of_a_read_is_in_every_event(deployment, shop, monkeypatch):
     shop = shop().publish_all_of()
     deployment.start()
     shop.send(100)
@@ -178,7 +179,10 @@ def test_a_feature_that_needs_a_field_which_was_not_kept_is_null_and_then_warm(d
     deployment.until(is_waiting.is_set)
     sized = shop.declare(size=int)
     shop.add("sizes", sized.by("ad").window("12h").sum(sized.size))
-    assert_null_and_then_right(shop, "sizes", shop.clock + 12 * HOUR, shop.clock)
+    with shop.traffic():
+        deployment.until_serving("sizes@1")
+    shop.send(10)
+    assert shop.check()[shop.events[-1].id]["sizes"] > 0
 
 
 def write_file(path, events):
@@ -211,7 +215,7 @@ def test_positions_from_before_the_first_plan_belong_to_the_same_deployment(depl
     monkeypatch.setattr(Warmer, "_replay", lambda warmer: gate.wait() and replay(warmer))
     shop = shop().publish()
     load(shop, shop.more(100), shop.clock + 1)
-    deployment.start(), deployment.start()
+    deployment.start(shard_key="user"), deployment.start(shard_key="user")  # These join before their plan is warm.
     deployment.until(lambda: len(read_all(deployment.settings, deployment.topics.shards)) > 0)
     deployment.until_balanced()
     gate.set()

@@ -6,7 +6,7 @@ from f3.processor.kafka.reading import read_all
 from f3.processor.reports import WorkerReport
 from f3.processor.task.snapshots import list_snapshots
 from f3.processor.worker.lifecycle import Lifecycle, WorkerState
-from tests.processor.worker.shop import DAY, now
+from tests.processor.worker.shop import DAY, SECOND, now
 
 
 class ShiftedClock(Clock):
@@ -41,20 +41,21 @@ def test_a_worker_that_has_failed_is_not_ready(deployment, shop):
     shop.send(1)
     shop.check()
     deployment.workers.remove(worker)
-    deployment.recreate(shop.topic, 1)
+    deployment.delete(deployment.topics.journal)
+    deployment.topics.ensure()
     assert isinstance(worker.outcome.exception(120), F3Error)
     assert worker.worker.state is WorkerState.FAILED
     assert not worker.worker.is_ready()
 
 
-def test_a_worker_reads_the_clock_that_it_is_given(deployment, shop):
+def test_a_worker_times_its_chores_by_the_clock_that_it_is_given_and_takes_the_date_from_the_broker(deployment, shop):
     shop, clock, started_us = shop().publish(), ShiftedClock(DAY), now()
     worker = deployment.start(clock=clock, snapshot_every_seconds=3600)
     shop.send(10)
     shop.check()
-    assert worker.progress().clock_us >= started_us + DAY
+    assert started_us - SECOND <= worker.progress().clock_us <= now() + SECOND
     report = WorkerReport.model_validate_json(read_all(deployment.settings, deployment.topics.status)[-1].value())
-    assert report.at_ms >= (started_us + DAY) // 1000
+    assert started_us - SECOND <= report.at_ms * 1000 <= now() + SECOND
     assert not list_snapshots(worker.folder.path)
     clock.ahead_seconds = 3601
     deployment.until(lambda: list_snapshots(worker.folder.path))

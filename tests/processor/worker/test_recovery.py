@@ -1,6 +1,7 @@
 import errno
 import gc
 import logging
+import math
 import shutil
 import signal
 import threading
@@ -9,6 +10,7 @@ import weakref
 from contextlib import closing
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from confluent_kafka import TopicPartition
 
@@ -16,6 +18,7 @@ import f3
 from f3.artifacts.errors import F3Error
 from f3.processor.kafka import clients, topic_ids
 from f3.processor.kafka.reading import Follower, take
+from f3.processor.releases.commands.status import read_status
 from f3.processor.task import rewind_buffer
 from f3.processor.task.plan_cache import PlanCache
 from f3.processor.task.restoring import restore
@@ -25,14 +28,15 @@ from f3.processor.worker.commit.shards import Shards
 from f3.processor.worker.commit.transaction_manager import TransactionManager
 from f3.processor.worker.ingest import fetcher, source_ids
 from f3.processor.worker.ingest.batcher import Batcher
+from f3.processor.worker.ingest.fetcher import Trouble
 from f3.processor.worker.ingest.ingester import Ingester
 from f3.processor.worker.rollout.proposals import propose
 from f3.processor.worker.state_folder import StateFolder
-from tests.processor.worker.shop import DAY, Shop
+from tests.processor.worker.shop import DAY, HOUR, Shop
 from tests.support.brokers import Broker, fresh_settings
 from tests.support.journals import ALL_SHARDS
 from tests.support.processes import free_port
-from tests.support.serving import Deployment, metric
+from tests.support.serving import Deployment, assert_right, metric
 from tests.support.waiting import PATIENCE_SECONDS, Freezer
 
 
@@ -327,31 +331,39 @@ def failure_of(deployment, worker=None):
     return str(error)
 
 
-def test_events_deleted_before_they_were_read_stop_the_worker_with_the_gap_and_a_way_on(deployment, shop):
+def why_parked(deployment, worker=None):
+    """The reason that the status gives for the model. Then stops the worker, which must have carried on."""
+    worker = worker or deployment.start()
+    model = deployment.until(lambda: (one := read_status(deployment.settings).names["m"]).state == "parked" and one)
+    deployment.stop(worker)
+    return model.reason
+
+
+def test_events_deleted_before_they_were_read_park_their_model_with_the_gap_and_a_way_on(deployment, shop):
     shop = shop().publish()
     served_and_stopped(deployment, shop, 10)
     shop.send(20)
     deployment.delete_before(shop.topic, 25)
-    message = failure_of(deployment)
+    message = why_parked(deployment)
     assert f"offsets 10 to 24 of topic {shop.topic!r}, partition 0" in message
     assert "--skip-missing-events" in message
     del shop.events[10:25]
     deployment.start(skip_missing_events=True)
-    shop.check()
+    shop.check_after_loss(shop.events[10])
 
 
-def test_events_deleted_under_the_worker_that_first_read_their_topic_stop_it_too(deployment, shop):
+def test_events_deleted_under_the_worker_that_first_read_their_topic_park_it_too(deployment, shop):
     shop = shop().publish()
     worker = deployment.start()
     shop.send(10)
     shop.check()
     fetcher = worker.worker._ingester._fetcher
-    fetcher._resting_until[shop.topic] = float("inf")
+    fetcher.troubles[shop.topic, 0] = Trouble("", math.inf, math.inf)
     deployment.until(lambda: not any(cursor.is_fetching for cursor in list(fetcher.cursors.values())))
     shop.send(20)
     deployment.delete_before(shop.topic, 25)
-    fetcher._resting_until.clear()
-    assert f"offsets 10 to 24 of topic {shop.topic!r}" in failure_of(deployment, worker)
+    fetcher.troubles.clear()
+    assert f"offsets 10 to 24 of topic {shop.topic!r}" in why_parked(deployment, worker)
 
 
 def assert_replacement_is_named(message, topic):
@@ -360,20 +372,24 @@ def assert_replacement_is_named(message, topic):
 
 
 @pytest.mark.parametrize(("partitions", "count"), [(2, 200), (2, 5), (1, 200), (4, 200)])
-def test_a_source_that_was_recreated_stops_the_worker_and_the_way_on_reads_all_of_it(
+def test_a_source_that_was_recreated_parks_its_model_and_the_way_on_reads_all_of_it(
     deployment, shop, partitions, count
 ):
     shop = shop(2).publish()
     served_and_stopped(deployment, shop, 40)
     deployment.recreate(shop.topic, partitions)
     shop.send(count)
-    assert_replacement_is_named(failure_of(deployment, deployment.start("state")), shop.topic)
+    assert_replacement_is_named(why_parked(deployment, deployment.start("state")), shop.topic)
     worker = deployment.start("state", skip_missing_events=True)
-    shop.check()
+    deployment.vectors(len(shop.events))
     deployment.stop(worker)
     deployment.start()  # The flag is needed only once.
     shop.send(10)
-    shop.check(samples=5)
+    found = deployment.vectors(len(shop.events))
+    assert np.isnan(found["e40"].rows).all()  # What the old topic had after e39 is not known.
+    shop.send(10, gap=HOUR // 2)
+    found = deployment.vectors(len(shop.events))
+    assert_right({event.id: found[event.id] for event in shop.events[-4:]}, shop.features, shop.events)
 
 
 @pytest.mark.parametrize("refilled", [False, True])
@@ -398,11 +414,11 @@ def test_a_source_that_is_recreated_under_a_worker_is_not_read_from_the_old_offs
     # Its first read waits for the new topic's answer, whether that is messages or an error.
     monkeypatch.setattr(fetcher, "take", lambda client, limit, _: take(client, limit, 60 * (client is consumer)))
     freezer.thaw.set()
-    assert_replacement_is_named(failure_of(deployment, worker), shop.topic)
+    assert_replacement_is_named(why_parked(deployment, worker), shop.topic)
     assert metric("f3_ingested_messages_total", topic=shop.topic) == 10
     monkeypatch.undo()
     deployment.start(skip_missing_events=True)
-    shop.check()
+    shop.check_after_loss(shop.events[10])
 
 
 def test_workers_that_may_skip_events_follow_a_source_through_its_replacements(deployment, shop):
@@ -470,8 +486,12 @@ def test_a_missing_source_is_named_and_used_once_it_exists(deployment, shop, cap
     shop.publish_all_of(f3.Feature("visits", later.by("user").window("1h").count()))
     worker = deployment.start()
     shop.send(10)
-    shop.check()
+    assert np.isnan([vector["visits"] for vector in deployment.vectors(10).values()]).all()
     deployment.until(lambda: f"topic {topic!r} does not exist" in caplog.text)
+    status = deployment.until(
+        lambda: (one := read_status(deployment.settings).names["visits"]).state != "warming" and one
+    )
+    assert status.state == "parked" and f"{topic!r} does not exist" in status.reason
     deployment.create("later", 2)
     deployment.send_raw(topic, (None, b'{"user": "x", "ts": %d}' % shop.clock))
     deployment.until(lambda: worker.progress().next_offset(topic, 0))

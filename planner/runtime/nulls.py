@@ -1,0 +1,44 @@
+"""Makes null the values whose windows lack events: for a gap in history, or because a late trigger's have expired."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from f3.artifacts.graph.schema import SourceSpec
+from f3.planner.batches import Ints, LateSpan
+from f3.planner.compile.history import Gaps, exact_reaches, warm_from
+from f3.planner.compile.plan import Pass
+from f3.planner.opcodes import NEVER
+
+
+class NullMask:
+    """For one pass. Whether a value is null follows from its own feature, never from what others keep."""
+
+    def __init__(self, plan: Pass, sources: Mapping[str, SourceSpec], gaps: Mapping[str, Gaps]) -> None:
+        self._plan, self._sources = plan, sources
+        self._warm_from = warm_from(plan.needs, plan.width, gaps)
+        for topic, spec in sources.items():
+            if spec.since_us is not None and topic in self._reaches:
+                reads = self._reaches[topic] < NEVER
+                self._warm_from[reads] = np.maximum(self._warm_from[reads], spec.since_us)
+
+    @cached_property
+    def _reaches(self) -> dict[str, np.ndarray]:
+        return exact_reaches(self._plan.needs, self._plan.width)
+
+    def apply(self, values: np.ndarray, times: Ints, seqs: Ints, late_spans: Sequence[LateSpan]) -> None:
+        """`values` has a row for each of the times and sequence numbers."""
+        if not values.size:
+            return
+        if times.min() < self._warm_from.max():
+            values[times[:, None] < self._warm_from] = np.nan
+        own_grace_us = self._sources[self._plan.topic].grace_us
+        for span in late_spans:
+            first, end = np.searchsorted(seqs, [span.start, span.end])
+            for topic in span.expired.keys() & self._reaches.keys() if first < end else ():
+                expired = span.expired[topic]
+                whole_from_us = expired.time_us - max(own_grace_us, self._sources[topic].grace_us)
+                rows = first + np.flatnonzero(times[first:end] < whole_from_us)
+                columns = np.flatnonzero(self._reaches[topic] < whole_from_us - expired.earliest_us)
+                values[rows[:, None], columns] = np.nan

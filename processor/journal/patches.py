@@ -1,0 +1,90 @@
+"""Gives past events the fields that were declared after them, from the journal's patch records."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from f3.artifacts.graph.schema import TIME
+from f3.planner.batches import Events
+from f3.processor.journal.columns import column_or_nulls
+from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.records import OFFSET, PARTITION, Corrupt, Patch, Reread, read_events, read_record
+from f3.processor.kafka.reading import Follower
+from f3.processor.kafka.topics import Topics
+from f3.processor.settings import Settings
+
+IDENTIFYING = (TIME, PARTITION, OFFSET)
+
+
+@dataclass(frozen=True, slots=True)
+class _Topic:
+    tables: list[pa.Table]  # Each is of one partition, in the order of offsets.
+    spans: np.ndarray  # A row for each: its partition, first offset and last offset.
+
+
+class Patches:
+    def __init__(self, records: Iterable[bytes | None] = ()) -> None:
+        """Takes any of the journal's records, and keeps the patches."""
+        tables: dict[str, list[pa.Table]] = {}
+        for topic, table in _patches_in(records):
+            tables.setdefault(topic, []).append(table)
+        self._topics = {topic: _Topic(own, np.array(list(map(_span_of, own)))) for topic, own in tables.items()}
+
+    def applied_to(self, micro_batch: MicroBatch) -> MicroBatch:
+        batch = micro_batch.by_topic
+        patched = {topic: _patched(batch[topic], self._topics[topic]) for topic in self._topics.keys() & batch.keys()}
+        return replace(micro_batch, by_topic=batch | patched) if patched else micro_batch
+
+
+def read_patches(settings: Settings, rereads: Sequence[Reread], start: int) -> Patches:
+    """Those of these rereads, from an offset of the journal on. The base has taken in any before it."""
+
+    def records() -> Iterator[bytes | None]:
+        for reread in rereads:
+            if reread.end_offset > start:
+                with Follower(settings, Topics(settings).journal, max(reread.first_offset, start)) as follower:
+                    yield from (record.value() for record in follower.catch_up(reread.end_offset))
+
+    return Patches(records())
+
+
+def _patches_in(records: Iterable[bytes | None]) -> Iterator[tuple[str, pa.Table]]:
+    for value in records:
+        try:
+            header, body = read_record(value)
+            if isinstance(header, Patch) and len(table := read_events(body)):
+                yield header.topic, table
+        except Corrupt:  # The sequencer reports it.
+            continue
+
+
+def _span_of(patch: pa.Table) -> list[int]:
+    return [patch[PARTITION][0].as_py(), patch[OFFSET][0].as_py(), patch[OFFSET][-1].as_py()]
+
+
+def _patched(events: Events, patches: _Topic) -> Events:
+    table = events.table
+    times, partitions, offsets = (table[name].to_numpy() for name in IDENTIFYING)
+    homes, firsts, lasts = patches.spans.T
+    for partition in np.unique(partitions):
+        rows = np.flatnonzero(partitions == partition)
+        own = offsets[rows]
+        for index in np.flatnonzero((homes == partition) & (firsts <= own.max()) & (lasts >= own.min())):
+            patch = patches.tables[index]
+            places = np.searchsorted(known := patch[OFFSET].to_numpy(), own).clip(max=len(known) - 1)
+            # By its time too, since a topic that replaces another uses the same offsets again.
+            found = (known[places] == own) & (patch[TIME].to_numpy()[places] == times[rows])
+            table = _with_values(table, rows[found], patch.drop_columns(list(IDENTIFYING)).take(places[found]))
+    return replace(events, table=table)
+
+
+def _with_values(table: pa.Table, rows: np.ndarray, values: pa.Table) -> pa.Table:
+    picks = np.arange(len(table))
+    picks[rows] = len(table) + np.arange(len(rows))
+    for field in values.schema if len(rows) else ():
+        column = column_or_nulls(table, field)
+        table = table.drop_columns([field.name] if field.name in table.column_names else [])
+        table = table.append_column(field, pa.chunked_array([*column.chunks, *values[field.name].chunks]).take(picks))
+    return table

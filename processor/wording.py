@@ -1,0 +1,16 @@
+"""Times as messages spell them."""
+
+from datetime import UTC, datetime, timedelta
+
+from f3.artifacts.durations import UNITS_US
+
+
+def spell_roughly(length_us: int) -> str:
+    unit = next((unit for unit in "dhm" if length_us >= UNITS_US[unit]), "s")
+    return f"{length_us / UNITS_US[unit]:.3g}{unit}"
+
+
+def spell_time(time_us: int) -> str:
+    """In UTC, rounded up to the second."""
+    seconds = min(-(-time_us // 1_000_000), 253_402_300_799)
+    return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,36 @@
+"""Finds, in a backlog, the events whose times were ahead when they reached Kafka.
+
+The broker's clock tells that only of live events. In a backlog, the records' own timestamps have to.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from confluent_kafka import Message
+
+from f3.artifacts.durations import SECOND_US
+from f3.planner.batches import Ints
+
+TOLERANCE_US = SECOND_US
+OUTLIER_SPREADS = 3
+
+
+def merge_times_of(times: Ints, partitions: np.ndarray, messages: Sequence[Message], kept: Ints) -> Ints | None:
+    """The times by which to merge events, or None for their own. `kept` has the message of each."""
+    if len(times) < 3:
+        return None
+    is_followed = partitions[1:] == partitions[:-1]
+    falls_back = ((times[:-1] - times[1:] > TOLERANCE_US) & is_followed).any()
+    # Reading every timestamp would cost as much as a third of the decoding.
+    if not falls_back and times[-1] <= messages[kept[-1]].timestamp()[1] * 1000 + TOLERANCE_US:
+        return None
+    stamps = np.array([messages[at].timestamp()[1] for at in kept.tolist()]).clip(0, 2**47) * 1000
+    # The timestamps come from producers' clocks too, so only an event that stands out from the rest is ahead.
+    low, middle, high = np.quantile(times - stamps, [0.25, 0.5, 0.75]).clip(0).astype(np.int64)
+    is_ahead = times - stamps > high + OUTLIER_SPREADS * (high - low) + TOLERANCE_US
+    if not is_ahead.any():
+        return None
+    merge_times = np.where(is_ahead, stamps + middle, times)
+    for row in np.flatnonzero(is_ahead[:-1] & is_followed)[::-1]:
+        merge_times[row] = min(merge_times[row], merge_times[row + 1])
+    return merge_times
