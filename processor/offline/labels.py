@@ -1,7 +1,7 @@
 """Reads the labelled rows of a training set, and places each among the events."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -84,9 +84,12 @@ class Labels:
     def placed(self, triggering_source: SortedEvents | None) -> LabelledRows:
         """Finds each row's place among the events. Raises F3Error if no row has what the features need."""
         nothing = np.arange(0)
-        matches = Matches(nothing, nothing, self._events[:0], nothing)
+        matches = Matches(nothing, nothing, self._events[:0], nothing, nothing)
         if triggering_source is not None:
-            matches = Matcher(self._job, self._events, self._given).match(triggering_source)
+            tries = (
+                Matcher(self._job, rows, self._given).match(triggering_source) for rows in _spellings(self._events)
+            )
+            matches = max(tries, key=lambda found: len(found.rows))
         others = np.delete(np.arange(len(self._events)), matches.rows)
         if self._lacking:
             if not len(matches.rows):
@@ -94,6 +97,11 @@ class Labels:
                 self._findings.check(self._needed, COLUMN_HINT + no_events)
             self._warn(others, f"were skipped, as they are no triggering event and have no {self._lacking[0]!r}")
             others = nothing
+        else:
+            outcome = (
+                "differ from a triggering event in their id or key, and did not get its vector; mend or drop the id"
+            )
+            self._warn(matches.near_misses, outcome)
         self._warn(matches.ambiguous, "fit several events, and got the first one's vector; give both an id and a time")
         order = np.argsort(matches.positions, kind="stable")
         matched = _numbered(matches.events, matches.rows).take(order)
@@ -188,6 +196,14 @@ def _findings(path: Path, whole: InputChunk, rows: Rows, spec: SourceSpec) -> Fi
     misfits = {name: found for name, found in rows.misfits.items() if name in spec.fields}
     findings.note_rows(whole, replace(rows, misfits=misfits), spec)
     return findings
+
+
+def _spellings(events: pa.Table) -> Iterator[pa.Table]:
+    """The rows as they are and, if that differs, with ids like 7.0 as 7: pandas writes them so if some are null."""
+    yield events
+    if ID in events.column_names and pc.all(pc.match_substring_regex(events[ID], r"^-?\d{1,15}\.0+$")).as_py():
+        whole = pc.replace_substring_regex(events[ID], r"\.0+$", "")
+        yield events.set_column(events.column_names.index(ID), ID, whole)
 
 
 def _numbered(events: pa.Table, rows: NDArray[np.int64]) -> pa.Table:

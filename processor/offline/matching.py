@@ -27,6 +27,8 @@ class Matches:
     positions: Ints  # Their events' places among all of the source's, in time order and counting duplicates.
     events: pa.Table  # Their events. With `each`, the list has the labelled row's items.
     ambiguous: Ints  # The rows that fit several events equally well, and were given the first.
+    # The rows that are no triggers, though a slip may be why: an event has their id, or else their time and key.
+    near_misses: Ints
 
 
 class Matcher:
@@ -38,7 +40,7 @@ class Matcher:
         each = job.model.each
         self._item_fields = [path for path in self._spec.fields if each and list_of(path) == each]
         self._given_item_fields = [path for path in self._item_fields if path in given]
-        self._ambiguous = np.zeros(len(labels), bool)
+        self._ambiguous, self._near_miss = np.zeros((2, len(labels)), bool)
 
     def match(self, history: SortedEvents) -> Matches:
         labels = self._labels
@@ -49,17 +51,26 @@ class Matcher:
         sought = {paths: np.sort(_codes(labels, paths)[rows]) for paths, rows in wanted if len(rows)}
         events, positions, fresh = self._candidates(history, sought)
         found = np.full(len(labels), NONE)
-        if len(events):
-            triggers = self._triggering(events, fresh)
-            if len(with_id):
-                found[with_id] = self._by_id(with_id, events, fresh)
-            if len(without_id) and len(triggers):
-                found[without_id] = _taken(triggers, self._by_time_and_key(without_id, events.take(triggers)))
-            found[~np.isin(found, triggers)] = NONE
+        triggers = self._triggering(events, fresh)
+        if len(with_id) and len(events):
+            found[with_id] = self._by_id(with_id, events, fresh)
+        if len(without_id) and len(triggers):
+            found[without_id] = _taken(triggers, self._by_time_and_key(without_id, events.take(triggers)))
+        unknown = with_id[found[with_id] == NONE]
+        if has_key and len(unknown):
+            self._near_miss[unknown] |= self._have_time_and_key_of_event(unknown, history)
+        found[~np.isin(found, triggers)] = NONE
         rows = np.flatnonzero(found != NONE)
         copies, usable = self._with_labelled_items(rows, events.take(found[rows]))
         rows = rows[usable]
-        return Matches(rows, positions[found[rows]], copies.filter(usable), rows[self._ambiguous[rows]])
+        ambiguous, near_misses = rows[self._ambiguous[rows]], np.flatnonzero(self._near_miss)
+        return Matches(rows, positions[found[rows]], copies.filter(usable), ambiguous, near_misses)
+
+    def _have_time_and_key_of_event(self, rows: Ints, history: SortedEvents) -> Flags:
+        paths = (TIME, *self._job.model.key)
+        codes = _codes(self._labels, paths)[rows]
+        events, _, fresh = self._candidates(history, {paths: np.sort(codes)})
+        return _is_in(codes, np.sort(_codes(events, paths)[self._triggering(events, fresh)]))
 
     def _candidates(self, history: SortedEvents, sought: dict[tuple[str, ...], Ints]) -> tuple[pa.Table, Ints, Flags]:
         """The events that have a sought hash, in time order; their positions; and which are no duplicates."""
@@ -77,7 +88,7 @@ class Matcher:
     def _triggering(self, events: pa.Table, fresh: Flags) -> Ints:
         """Which events are no duplicates and meet the model's `where`, ascending."""
         rows, model = np.flatnonzero(fresh), self._job.model
-        if model.where is None:
+        if model.where is None or not len(rows):
             return rows
         bare = FeatureSet({}, {model.name: model.model_copy(update={"features": ()})}, {model.on: self._spec})
         met = [vectors.events[ROW].to_numpy() for vectors in run_tables(bare, {model.on: events.take(rows)})]
@@ -108,7 +119,9 @@ class Matcher:
         found = _taken(originals, chosen)
         # Labels often number their own rows in a column named like the id.
         for path in set(self._job.model.key) & set(self._given):
-            found[_is_valid(labels, path) & (_codes(labels, [path]) != _codes(events, [path])[found])] = NONE
+            differs = _is_valid(labels, path) & (_codes(labels, [path]) != _codes(events, [path])[found])
+            self._near_miss[rows] |= differs & (found != NONE)
+            found[differs] = NONE
         return found
 
     def _by_time_and_key(self, rows: Ints, events: pa.Table) -> Ints:

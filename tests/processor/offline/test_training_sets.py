@@ -87,7 +87,9 @@ def test_an_id_finds_its_event_from_a_duplicates_time_or_an_outcomes_but_never_a
     rows = [("a", 10, 1), ("b", 20, 2), ("a", 30, 4), ("a", 5 * HOUR, 8), ("c", 9 * HOUR, 16)]
     labels = [("a", 30), ("a", 2 * HOUR), ("a", 5 * HOUR - 1), ("a", 7 * HOUR), ("c", 25), ("unknown", 20)]
     assert totals(run, rows, [{"id": id, "ts": ts, "user": "u"} for id, ts in labels]) == [1, 1, 11, 11, 3, 1]
-    assert (run.summary.matched, run.summary.duplicates, run.warnings) == (4, 1, [])
+    assert (run.summary.matched, run.summary.duplicates) == (4, 1)
+    [warning] = run.warnings
+    assert "differ from a triggering event in their id or key" in warning and warning.endswith("(row 6)")
 
 
 def test_rows_with_only_an_id_are_reported_if_it_is_unknown_or_was_used_twice(run):
@@ -102,6 +104,12 @@ def test_rows_with_only_an_id_are_reported_if_it_is_unknown_or_was_used_twice(ru
 
 def test_a_row_number_that_happens_to_be_an_id_does_not_give_another_keys_vector(run):
     assert totals(run, [("1", 10, 5)], [{"id": 1, "ts": 10, "user": "other"}]) == [0]
+    assert "in their id or key" in run.warnings[0]
+
+
+@pytest.mark.parametrize("id", ["7", "7.0"])
+def test_an_id_that_was_exported_as_a_float_finds_its_event(run, id):
+    assert totals(run, [(id, 10, 5)], [{"id": "7.0"}]) == [5]
 
 
 def test_among_events_of_one_instant_a_row_with_no_id_gets_the_first_that_triggers(run):
