@@ -184,3 +184,19 @@ def test_a_worker_waits_out_an_outage_and_then_serves_every_event(registry, cli,
         worker.wait_until(lambda: counts.extend(reader.read().values.ravel()) or len(counts) >= 5)
     assert counts == [1, 2, 3, 4, 5]
     assert not list(read_all(settings, Topics(settings).dead_letters))
+
+
+def test_an_avro_table_with_no_time_takes_its_records_timestamps_on_both_paths(registry):
+    row = avro(registry, record(user="string"))({"user": "u"})
+    spec = SourceSpec(topic="t", time="$timestamp", encoding="registry", key="user", fields={"user": "str"})
+    table = Decoder(spec, Registry(Settings(schema_registry={"url": registry.url})))
+    messages = [Message(value=row, timestamp=(TIMESTAMP_CREATE_TIME, ms)) for ms in (7, 3)]
+    assert table.decode(messages, NOW_US).table["$time"].to_pylist() == [7000, 3000]
+    table.decode_by_rules = None  # The schema is known now.
+    assert table.decode(messages, NOW_US).table["$time"].to_pylist() == [7000, 3000]
+
+
+def test_no_reason_quotes_an_avro_message(registry):
+    message = avro(registry, record(ts="string"))({"ts": "secret"})
+    dead = decoder(registry.url, {})(message, message[:-1], message + b"secret", message[:-1] + b"\xff", b"secret").dead
+    assert len(dead) == 5 and "secre" not in str(dead)
