@@ -1,4 +1,4 @@
-"""Kafka messages become decoded events, or dead letters."""
+"""Decodes Kafka messages into events, and gives a reason for each that is a dead letter."""
 
 from collections.abc import Sequence
 from contextlib import suppress

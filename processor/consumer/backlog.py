@@ -1,4 +1,4 @@
-"""Records that have been fetched and not yet handed out, and their way into batches."""
+"""Holds the records that a reader has fetched, and turns them into batches."""
 
 from collections import deque
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""One model, and no more of its sources than it reads: a file need not hold the fields of others."""
+"""One model to compute offline. Its sources keep only the fields that it reads, so a file need hold no others."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Job:
         return f"event.{field}" if field in self.layout.names else field
 
     def remembered_topics(self) -> set[str]:
-        """Those that a window or a lookup reads."""
+        """The topics that a window or a lookup reads."""
         return {node.params.topic for node in self.nodes if node.op in ("window", "row")}
 
     def check_topics(self, given: Collection[str], needed: Collection[str], how: str) -> None:
@@ -61,7 +61,7 @@ class Job:
             raise F3Error(f"model {self.model.name!r} also reads {', '.join(missing)}; add {ways}")
 
     def files_by_topic(self, arguments: Iterable[str], needed: Collection[str]) -> dict[str, list[Path]]:
-        """From arguments of the form [TOPIC=]FILE. With no topic, the file is the triggering source's."""
+        """Parses arguments of the form [TOPIC=]FILE. With no topic, the file is the triggering source's."""
         files: dict[str, list[Path]] = {}
         for argument in arguments:
             topic, equals, file = argument.partition("=")

@@ -66,7 +66,7 @@ class AvroScanner:
         return self._slots.events(raw_bytes, marks, cells, taken[:rows], text_bytes, now_us)
 
     def _learn(self, payloads: list[bytes]) -> bool:
-        """Whether these have a schema that can be followed from now on."""
+        """Compiles the schemas that these messages name and that are new. Returns whether there were any."""
         prefixes = {payload[: kernels.PREFIX_BYTES] for payload in payloads} & self._readers.keys()
         if new := prefixes - self._entries.keys():
             self._entries |= {prefix: self._program.add(self._readers[prefix]) for prefix in new}
@@ -92,7 +92,7 @@ class _Program:
         self._named: Mapping[str, Any] = {}
 
     def add(self, reader: "AvroReader") -> int:
-        """Returns its first step."""
+        """Lays out the reader's schema, and returns its first step."""
         self._named, before = reader.named, len(self.steps)
         try:
             return self._lay_out(reader.schema, "", END, 0)
@@ -151,6 +151,6 @@ class _Program:
 
 
 def _has_plain_names(record: Any) -> bool:
-    """Some fields, so that it takes a byte, and no two of them at one path."""
+    """Whether the record has fields, so that it takes at least a byte, and no two of them share a path."""
     names = [field["name"] for field in record["fields"]]
     return 0 < len(names) == len({name for name in names if isinstance(name, str) and name.isidentifier()})

@@ -13,7 +13,7 @@ SECONDS_ADVICE = 'falls in early 1970, as seconds do when read as milliseconds; 
 
 
 def seem_to_be_seconds(times: pa.ChunkedArray, time_unit: str) -> bool:
-    """Read as milliseconds, the epoch seconds of 1997 to 2098 fall in these weeks of 1970.
+    """Whether the first times fall in the weeks of 1970 where the epoch seconds of 1997 to 2098 do, if read as ms.
 
     Made-up times can too, but those tend to start on a whole minute.
     """

@@ -1,4 +1,4 @@
-"""Values by name become decoded events, whether they came from Kafka, a file or a dataframe."""
+"""Turns columns of raw values into decoded events, whether they came from Kafka, a file or a dataframe."""
 
 import reprlib
 from collections.abc import Mapping

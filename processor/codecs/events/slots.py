@@ -1,4 +1,4 @@
-"""A source's declared values as a scanner's slots, and what a scan found in them as decoded events."""
+"""Gives each declared value a slot for a scanner to fill, and turns the filled slots into decoded events."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -86,7 +86,7 @@ class Slots:
         return table, taken
 
     def _arrays(self, raw_bytes: Any, marks: Any, cells: Any, taken: Any, text_bytes: int) -> list[pa.Array | None]:
-        """One for each of the kernel's columns, or None where that has only nulls."""
+        """An array for each of the kernel's columns, or None for a column that has only nulls."""
         rows, places = len(taken), np.empty((len(self._columns), 5), np.int64)
         out = np.empty(len(places) * (rows * 8 + rows // 8 + 32) + text_bytes + BLOCK, np.uint8)
         kernels.gather(raw_bytes, marks, cells, taken, self._columns, out, places)

@@ -61,7 +61,10 @@ def _joined(payloads: Sequence[Any]) -> NDArray[np.uint8]:
 
 
 def _member_table(leaves: dict[str, tuple[int, int]]) -> tuple[NDArray[Any], NDArray[np.uint8]]:
-    """From each path's kind and slot. As in paths.py, "a.b" is both a name and the b in an a."""
+    """The kernel's table of member names, from each path's kind and slot.
+
+    As in paths.py, "a.b" is both a member's name and the member b of an object a.
+    """
     members = [[SKIPPED, 0, 0, 0, 0, 0], [OBJECT, len(leaves), 0, 0, 0, 0]]
     names, objects = bytearray(), [(kernels.ROOT, leaves)]
     for holder, paths in objects:  # The list grows meanwhile.

@@ -66,7 +66,7 @@ def encode(
 def pieces_of(
     layout: Layout, events: pa.Table, values: Floats, counts: Ints, part: Any = 0, parts: Any = 1
 ) -> list[Spans]:
-    """Each record is its row of all these, joined."""
+    """Builds each record by joining its row of every piece."""
     same_for_all = np.array([(MAGIC, VERSION, 0, len(layout.names), layout.id, 0, 0, 0, 0)], HEADER)
     headers = np.frombuffer(bytearray(same_for_all.tobytes()) * len(events), HEADER)
     headers["time"], headers["rows"] = whole(events[TIME]).to_numpy(), counts
@@ -99,7 +99,7 @@ def read_one(payload: bytes) -> Vector:
 
 
 def read_headers(payloads: list[bytes]) -> Headers:
-    """Checks nothing: a record that is too short reads as if padded with zeros."""
+    """Each record's header, unchecked: a record that is too short reads as if padded with zeros."""
     return np.array(payloads, f"S{HEADER.itemsize}").view(HEADER)
 
 

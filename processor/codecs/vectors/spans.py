@@ -44,7 +44,7 @@ def lengths_of(spans: Spans) -> Ints:
 
 
 def whole(column: pa.ChunkedArray) -> pa.Array:
-    """Arrow's own `combine_chunks` copies even a single chunk."""
+    """The column as one array. Unlike Arrow's `combine_chunks`, it does not copy a single chunk."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
@@ -56,7 +56,7 @@ def as_spans(texts: pa.Array) -> Spans:
 
 
 def concatenate(pieces: list[Spans]) -> Spans:
-    """Row by row."""
+    """Joins the arrays' values row by row."""
     return pc.binary_join_element_wise(*pieces, pa.scalar(b"", pa.large_binary()))
 
 

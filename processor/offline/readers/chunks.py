@@ -19,8 +19,8 @@ class InputChunk:
     numbers: NDArray[np.int64]  # Each row's number, as the person who looks for it will count.
     names: list[str]  # The columns that there are, read or not.
     skipped: list[tuple[int, str]] = field(default_factory=list)  # Rows that gave no event: number and reason.
-    lines: list[bytes] | None = None  # Of JSON Lines, the text of each row.
-    delimiter: str | None = None  # Of CSV, what parts its cells.
+    lines: list[bytes] | None = None  # For JSON Lines, the text of each row.
+    delimiter: str | None = None  # For CSV, the character between cells.
 
 
 def places_of(wanted: list[str], names: list[str], owner: object, keep_all: bool = False) -> dict[str, int]:

@@ -26,7 +26,7 @@ DATES_IN_DIGITS: dict[str, Callable[[float], bool]] = {
 
 
 def spelt_columns(spec: SourceSpec) -> dict[str, Type]:
-    """Those that hold numbers or times, and are not read in a second way too."""
+    """The columns that are read only as numbers or times, with their types."""
     kinds: dict[str, Type] = {spec.time: "time", **spec.fields}
     if kinds[spec.time] != "time":
         del kinds[spec.time]
@@ -46,7 +46,7 @@ def local_kind(cells: Values) -> Type | None:
 
 
 class Conventions:
-    """Of one file. `ahead` is its chunks once more, read only as far as it takes to settle an ambiguous cell."""
+    """How one file spells numbers and times. `ahead` rereads its chunks, only as far as settles an ambiguous cell."""
 
     def __init__(self, name: object, kinds: Mapping[str, Type], time_unit: str, ahead: Iterable[InputChunk]) -> None:
         self._name, self._kinds, self._time_unit, self._ahead = name, kinds, time_unit, iter(ahead)

@@ -78,7 +78,7 @@ class _Cells:
         return at_least_one(iter(reader), reader.schema)
 
     def read_spaced(self, stream: pa.NativeFile) -> Iterator[pa.RecordBatch]:
-        """Slower. To Arrow, a quote after a space is no quote."""
+        """The slower reader, for files with a space before a quote, which Arrow would not take for a quote."""
         text = io.TextIOWrapper(stream, "latin-1", newline="")  # Each byte as it is.
         numbered = enumerate(csv.reader(text, delimiter=self._delimiter, skipinitialspace=True), start=1)
         while block := list(islice(numbered, 10_000)):
@@ -90,7 +90,7 @@ class _Cells:
             yield pa.record_batch([pa.array(column, pa.binary()) for column in columns], self._included)
 
     def next_numbers(self, count: int) -> NDArray[np.int64]:
-        """Those of the next rows in batches, which lack the skipped ones."""
+        """The row numbers of the next batch, leaving out those of the rows that were skipped."""
         places = np.arange(self._numbered + 1, self._numbered + count + 1)
         self._numbered += count
         skipped = np.array(self._skipped.copy(), np.int64)

@@ -146,7 +146,7 @@ def _in_seconds(rows: Rows, spec: SourceSpec) -> list[str]:
 
 
 def _is_local_number(value: object) -> bool:
-    """Such as 1,234 outside CSV. Nulling each would drop just the large numbers, or just the fractions."""
+    """Whether this is a number like 1,234. Nulling those would drop just the large numbers, or just the fractions."""
     readings = number_readings(value) if isinstance(value, str) else {}
     return bool(readings) and str(value).removeprefix("+") not in readings.values()
 

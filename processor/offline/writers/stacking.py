@@ -19,7 +19,7 @@ STRIPE_ROWS = 64  # Turned from rows into columns at once, which then stay in th
 
 
 def stacked(pieces: Iterable[tuple[pa.Table, Matrix]], expected_rows: int) -> Iterator[tuple[pa.Table, list[pa.Array]]]:
-    """Each piece is some rows and their vectors. Gives rows and their vectors' columns, in the same order."""
+    """Joins pieces of rows and their vectors into taller ones, in order, with an array for each feature."""
     held: list[pa.Table] = []
     stack, filled = np.empty((0, 0), np.float32), 0
     for rows, values in pieces:

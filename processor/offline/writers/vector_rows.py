@@ -79,7 +79,7 @@ class VectorRows:
         return pa.table(columns)
 
     def _packed(self, vectors: Vectors, first: int) -> pa.Table:
-        """With each vector in one cell, as moving thousands of columns about is slow."""
+        """The rows with each vector in one cell, since sorting thousands of columns is slow."""
         count, width = vectors.values.shape
         flat = pa.array(vectors.values.ravel())
         cells = pa.Array.from_buffers(pa.list_(pa.float32(), width), count, [None], children=[flat])
