@@ -154,7 +154,7 @@ def _column_lines(preview: "Preview") -> Iterator[str]:
 
 def _warm_up_lines(preview: "Preview") -> Iterator[str]:
     from f3.artifacts.durations import spell_duration
-    from f3.processor.releases.checks.coverage import spell_roughly
+    from f3.processor.wording import spell_roughly
 
     for name, window in preview.warm_up.items():
         covered = f"history covers {int(window.share * 100)}% of its {spell_duration(window.window_us)} window"

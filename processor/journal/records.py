@@ -96,6 +96,7 @@ class Load(Record):
     until_us: Time
     fields: tuple[str, ...]
     first_offset: Count  # Of the journal; its events lie at or after this.
+    is_undone: bool = Field(default=False, exclude_if=lambda is_undone: not is_undone)  # Takes back that with its id.
 
 
 class Patch(Record):

@@ -115,7 +115,7 @@ class Sequencer:
         elif isinstance(header, Reread):
             self.rereads.append(header)
         elif isinstance(header, Load):
-            self.loads.append(header)
+            self.loads = [load for load in self.loads if load.id != header.id] + ([] if header.is_undone else [header])
         elif isinstance(header, History):
             table = read_events(body)
             if (table[PARTITION].to_numpy() != LOADED).any():

@@ -20,6 +20,7 @@ from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write
+from f3.processor.offline.counted_events import read_journal, times_that_count
 from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.readers.files import data_files
 from f3.processor.progress_callback import Advance
@@ -27,13 +28,29 @@ from f3.processor.settings import Settings
 from f3.processor.task.replay import ROW
 
 RECORD_BYTES = 4 << 20
+MAX_LOST_SHARE, NEGLIGIBLE_EVENTS = 0.1, 10
 
 
 class Loaded(NamedTuple):
     events: int
+    replaced: int  # The events that counted between the two times, and no longer do.
     later: int  # Those at or after `until`, which were left out.
     first: str
     until: str
+
+
+class _Files(SortedEvents):
+    """Also counts the events before a time, and finds the first of them."""
+
+    def __init__(self, spec: SourceSpec, folder: Path, until_us: int) -> None:
+        super().__init__(spec, folder)
+        self.count, self.from_us, self._until_us = 0, until_us, until_us
+
+    def add_decoded(self, table: pa.Table) -> None:
+        times = table[TIME].to_numpy()
+        self.count += int(np.count_nonzero(times < self._until_us))
+        self.from_us = int(times.min(initial=self.from_us))
+        super().add_decoded(table)
 
 
 def load_history(
@@ -43,32 +60,49 @@ def load_history(
     until: str,
     stage: Callable[[str, int], Advance],
     warn: Callable[[str], None],
+    *,
+    announce: Callable[[Loaded], None] = lambda _: None,
+    accept_loss: bool = False,
+    dry_run: bool = False,
 ) -> Loaded:
-    """The files' events replace all others from their first up to `until`. Raises F3Error, and then none count."""
+    """The files' events replace all others from their first up to `until`. Raises F3Error, and then none count.
+
+    `announce` is told what will happen before anything is written.
+    """
     sources = read_catalogue(settings).resolve()[0].sources
     if topic not in sources:
         raise F3Error(f"no published feature reads topic {topic!r}; publish one first ({choose_from(topic, sources)})")
     spec, until_us = sources[topic], _parse_until(until, sources[topic])
     journal = Topics(settings).journal
     Topics(settings).ensure()
-    with TemporaryDirectory() as folder, SortedEvents(spec, Path(folder)) as history:
+    with TemporaryDirectory() as folder, _Files(spec, Path(folder), until_us) as history:
         history.add_files(files, stage("Reading", sum(path.stat().st_size for path in data_files(files))))
         for warning in history.warnings:
             warn(warning)
+        count, from_us = history.count, history.from_us
+        if not count:
+            raise F3Error(f"the files have no event before {_spelt(until_us)}; give a later --until")
+        replaced = sum(
+            int(np.count_nonzero((times >= from_us) & (times < until_us))) for times in times_that_count(settings, spec)
+        )
+        announce(loaded := Loaded(count, replaced, history.rows - count, _spelt(from_us), _spelt(until_us)))
+        if replaced - count > max(MAX_LOST_SHARE * replaced, NEGLIGIBLE_EVENTS) and not accept_loss:
+            raise F3Error(
+                f"the files would replace {replaced:,} events by {count:,}, so counts would fall; check that they are "
+                "whole and hold no stray early time, give an earlier --until, or add --accept-loss"
+            )
+        if dry_run:
+            return loaded
         with Follower(settings, journal) as follower:
             first_offset = follower.end_offset()
         producer = clients.producer(settings, defaults={"compression.type": "lz4"})
         load_id, advance = secrets.randbits(60), stage("Loading", history.rows)
-        count, from_us = 0, until_us
         for table in history.in_time_order():
             advance(len(table))
             table = table.slice(0, np.searchsorted(table[TIME].to_numpy(), until_us)).drop_columns(ROW)
             if len(table):
-                count, from_us = count + len(table), min(from_us, table[TIME][0].as_py())
                 table = with_origin(table, np.full(len(table), records.LOADED), np.full(len(table), load_id))
                 write(producer, settings, journal, ((None, record) for record in _records(spec, table)))
-        if not count:
-            raise F3Error(f"the files have no event before {_spelt(until_us)}; give a later --until")
         load = records.Load(
             id=load_id,
             topic=topic,
@@ -78,7 +112,18 @@ def load_history(
             first_offset=first_offset,
         )
         write(producer, settings, journal, [(None, records.write_record(load))])
-        return Loaded(count, history.rows - count, _spelt(from_us), _spelt(until_us))
+        return loaded
+
+
+def undo_load(settings: Settings, topic: str) -> tuple[str, str]:
+    """Takes back a topic's last load, so that what it replaced counts again. Returns its times. Raises F3Error."""
+    Topics(settings).ensure()
+    load = next((load for load in reversed(read_journal(settings).loads) if load.topic == topic), None)
+    if load is None:
+        raise F3Error(f"topic {topic!r} has no load to undo; check --topic and F3_NAMESPACE")
+    record = records.write_record(load.model_copy(update={"is_undone": True}))
+    write(clients.producer(settings), settings, Topics(settings).journal, [(None, record)])
+    return _spelt(load.from_us), _spelt(load.until_us)
 
 
 def _records(spec: SourceSpec, table: pa.Table) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from f3.artifacts.graph.schema import TIME
 from f3.planner.batches import Assignment, Events, Flags, Ints, Vectors
@@ -101,7 +102,7 @@ class State:
             if events := micro_batch.by_topic.get(topic):
                 events = replace(events, table=conformed(events.table, spec))
                 if self.state_spec.loads or events.triggers is not None:
-                    events = _only(events, _unreplaced(events, self.state_spec.loads_of(topic)))
+                    events = _only(events, unreplaced(events.table, self.state_spec.loads_of(topic)))
                 batch[topic] = _only(
                     events, self.seen[topic].fresh(events.table, self._too_old(topic, events, micro_batch))
                 )
@@ -155,10 +156,10 @@ def _paths_kept(key: StoreKey, store: StorePlan) -> set[str]:
     return {leaf.params.path for term in terms for leaf in term.leaves}
 
 
-def _unreplaced(events: Events, loads: list[Load]) -> Flags:
+def unreplaced(table: pa.Table, loads: list[Load]) -> Flags:
     """At each time only one origin counts: the last load that covers it, or else the topic."""
-    times = events.table[TIME].to_numpy()
-    origins = np.where(events.table[PARTITION].to_numpy() == LOADED, events.table[OFFSET].to_numpy(), LOADED)
+    times = table[TIME].to_numpy()
+    origins = np.where(table[PARTITION].to_numpy() == LOADED, table[OFFSET].to_numpy(), LOADED)
     counting = np.full(len(times), LOADED)
     for load in loads:
         counting[(times >= load.from_us) & (times < load.until_us)] = load.id

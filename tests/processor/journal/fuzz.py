@@ -51,7 +51,7 @@ def sound():
     journal = Journal(feature_set, partitions)
     for (topic, p), _ in journal.written.items():
         journal.written[topic, p] = end = len(partitions[topic][p]) * (85 + 2 * p) // 100
-        journal.ingest(topic, (p, 0, end, False))
+        journal.ingest(topic, (p, 0, end, topic == "people"))
     middle = len(journal.records)
     player = Player().read(enumerate(journal.records))
     assert player.sequencer.merge.held

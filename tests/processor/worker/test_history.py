@@ -259,3 +259,28 @@ def test_a_load_fills_a_field_that_was_declared_while_no_worker_ran(deployment, 
     deployment.until_serving("sizes@1")
     shop.send(20)
     assert shop.check()["e119"]["sizes"] > 0
+
+
+@pytest.mark.parametrize("was_read", [True, False], ids=["events in the journal", "events still in the topic"])
+def test_a_load_says_what_it_removes_refuses_a_large_loss_and_can_be_undone(deployment, shop, cli, was_read):
+    shop = shop().publish_all_of()
+    shop.send(100)
+    if was_read:
+        deployment.start()
+        deployment.vectors(100)
+    few = write_file(cli.folder / "few.jsonl", shop.events[:2])
+    command = "load", few, "--topic", shop.topic, "--until", str(shop.clock + 1)
+    refusal = cli.run(*command, code=1)
+    assert "adds 2 events and removes 100" in refusal.stdout and "--accept-loss" in refusal.stderr
+    cli.run(*command, "--accept-loss", "--dry-run")
+    assert "no load to undo" in cli.run("load", "--topic", shop.topic, "--undo", code=1).stderr
+    if was_read:
+        [worker], sent = deployment.workers, shop.events
+        cli.run(*command, "--accept-loss")
+        deployment.until(lambda: worker.progress().served.activation.loads)
+        shop.send(1)
+        assert_right({"e100": deployment.vectors(101)["e100"]}, shop.features, [*sent[:2], sent[100]])
+        cli.run("load", "--topic", shop.topic, "--undo")
+        deployment.until(lambda: not worker.progress().served.activation.loads)
+        shop.send(1)
+        assert_right({"e101": deployment.vectors(102)["e101"]}, shop.features, sent)
