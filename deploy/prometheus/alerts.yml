@@ -76,6 +76,30 @@ groups:
           summary: "The topic {{ $labels.topic }} stopped suddenly, and has had no events for 10 minutes"
           runbook: docs/alerts.md#f3sourcesilent
 
+      - alert: F3SourceQuiet
+        expr: min by (job, topic) (f3_source_quiet) == 1
+        for: 2m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The topic {{ $labels.topic }} has had no events for far longer than it usually pauses"
+          runbook: docs/alerts.md#f3sourcequiet
+
+      - alert: F3SourceUnreadable
+        expr: max by (job, topic) (f3_source_unreadable) == 1
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "The topic {{ $labels.topic }} cannot be read, so its models are parked and its windows null"
+          runbook: docs/alerts.md#f3sourceunreadable
+
+      - alert: F3FieldVanished
+        expr: max by (job, topic, field) (f3_field_vanished) == 1
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "The field {{ $labels.field }} has all but vanished from the events of {{ $labels.topic }}"
+          runbook: docs/alerts.md#f3fieldvanished
+
       - alert: F3WorkerDown
         expr: up{job=~"f3.*-workers"} == 0
         for: 2m

@@ -199,3 +199,19 @@ tests:
     promql_expr_test:
       - {eval_time: 10m, expr: *ever, exp_samples: []}
       - {eval_time: 17m, expr: *firing, exp_samples: [{labels: '{alertname="F3ReleaseServiceDown"}', value: 1}]}
+
+  - name: each kind of trouble with a source has its alert, once it lasts
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'f3_source_quiet{job="f3-workers", topic="t"}', values: 0x9 1x10}
+      - {series: 'f3_source_unreadable{job="f3-workers", topic="u"}', values: 0x9 1x10}
+      - {series: 'f3_field_vanished{job="f3-workers", topic="v", field="price"}', values: 0x9 1x10}
+    promql_expr_test:
+      - {eval_time: 11m, expr: *firing, exp_samples: []}
+      - eval_time: 13m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="F3FieldVanished"}', value: 1}
+          - {labels: '{alertname="F3SourceQuiet"}', value: 1}
+          - {labels: '{alertname="F3SourceUnreadable"}', value: 1}

@@ -27,8 +27,9 @@ class Delayed:
 
     def advance(self, position: int, time_us: int, distance: int) -> int:
         samples = self.samples
-        if not samples or position - samples[-1][0] >= distance // SAMPLES:
-            samples.append((position, time_us))
+        if len(samples) > 1 and position - samples[-2][0] < distance // SAMPLES:
+            samples.pop()
+        samples.append((position, time_us))
         while len(samples) > 1 and position - samples[1][0] >= distance:
             del samples[0]
         return samples[0][1] if position - samples[0][0] >= distance else -NEVER
