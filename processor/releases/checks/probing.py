@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact
 from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import F3Error
+from f3.artifacts.graph.checking import make_node
 from f3.artifacts.graph.nodes import Node
-from f3.artifacts.graph.schema import SourceSpec
+from f3.artifacts.graph.schema import TIME, SourceSpec
+from f3.planner.batches import Flags
 from f3.processor.codecs.decoder import Decoded, Decoder
 from f3.processor.codecs.registry import Registry
 from f3.processor.kafka.clients import Unreachable
@@ -21,6 +24,7 @@ from f3.processor.settings import Settings
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Sample = Mapping[SourceSpec, Decoded]
+Tables = Mapping[SourceSpec, pa.Table]
 
 
 def decoded_tails(tails: TopicTails, sources: Iterable[SourceSpec], settings: Settings) -> Sample:
@@ -34,21 +38,39 @@ def probe(on: SourceSpec, each: str | None, where: tuple[Node, ...] | None = Non
     return ModelArtifact.model_construct(name="probe", on=on.topic, each=each, where=where, sources=(on,))
 
 
-def servable(features: Iterable[FeatureArtifact], model: ModelArtifact, sample: Sample) -> list[FeatureArtifact]:
+def servable(
+    features: Iterable[FeatureArtifact], model: ModelArtifact, sources: Iterable[SourceSpec]
+) -> list[FeatureArtifact]:
     by_label = {feature.label: feature for feature in features}
-    return FeatureSet(by_label, {}, {spec.topic: spec for spec in sample}).features_of(model)
+    return FeatureSet(by_label, {}, {spec.topic: spec for spec in sources}).features_of(model)
 
 
-def values_of(features: list[FeatureArtifact], model: ModelArtifact, sample: Sample) -> Iterator[NDArray[np.float32]]:
-    """Blocks of rows, with the features' columns in order."""
-    if features and any(len(decoded.table) for spec, decoded in sample.items() if spec.topic == model.on):
-        from f3.processor.task.replay import run_tables
+def values_of(
+    features: list[FeatureArtifact], model: ModelArtifact, tables: Tables, triggers: Flags | None = None
+) -> Iterator[NDArray[np.float32]]:
+    """Blocks of rows, with the features' columns in order. `triggers` limits them to some of the model's events."""
+    by_topic = {spec.topic: table for spec, table in tables.items()}
+    times = by_topic[model.on][TIME].to_numpy()[slice(None) if triggers is None else triggers]
+    if not features or not len(times):
+        return
+    from f3.processor.task.replay import ROW, run_tables
 
-        by_label = {feature.label: feature for feature in features}
-        listing = model.model_copy(update={"features": tuple(by_label)})
-        feature_set = FeatureSet(by_label, {model.name: listing}, {spec.topic: spec for spec in sample})
-        for vectors in run_tables(feature_set, {spec.topic: decoded.table for spec, decoded in sample.items()}):
+    by_label = {feature.label: feature for feature in features}
+    where = model.where if triggers is None else (_from_time(model, int(times.min())),)
+    listing = model.model_copy(update={"features": tuple(by_label), "where": where})
+    feature_set = FeatureSet(by_label, {model.name: listing}, {spec.topic: spec for spec in tables})
+    for vectors in run_tables(feature_set, by_topic):
+        if triggers is None:
             yield vectors.values
+        else:
+            wanted = triggers[vectors.events[ROW].to_numpy()]
+            yield vectors.values[wanted if vectors.counts is None else wanted.repeat(vectors.counts)]
+
+
+def _from_time(model: ModelArtifact, time_us: int) -> Node:
+    """The model's condition, for events from this time on. Earlier ones count, but cost no vector."""
+    recent = make_node("le", (make_node("const", (), ("time", time_us)), make_node("event_time", (), (model.on,))))
+    return make_node("and", (recent, *model.where)) if model.where else recent
 
 
 def together(

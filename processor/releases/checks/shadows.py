@@ -1,4 +1,4 @@
-"""The rigorous check: a new computation runs beside the serving one, on the same recent events."""
+"""The rigorous check: a new computation runs beside the serving one, on the same history."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,8 @@ from f3.artifacts.graph.nodes import inputs_first
 from f3.artifacts.graph.schema import TIME
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.releases.checks.coverage import reach_us
-from f3.processor.releases.checks.probing import Sample, decoded_tails, described, probe, servable, together, values_of
+from f3.processor.releases.checks.histories import History, read_history
+from f3.processor.releases.checks.probing import described, probe, servable, together, values_of
 from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.checks.shifts import measure
 from f3.processor.releases.records import Figures
@@ -24,6 +25,7 @@ MAX_COLUMNS_AT_ONCE = 400
 MAX_VALUES_AT_ONCE = 32 << 20  # A list can give one event thousands of rows.
 MAX_COST_RATIO = 4.0
 NEGLIGIBLE_CPU_US = 0.5
+LEAST_SHARE_SPANNED = 0.9  # The journal may keep little more than the longest window.
 
 
 def run_shadows(jobs: list[list[Comparison]], settings: Settings) -> list[list[Figures]]:
@@ -42,7 +44,8 @@ def run_shadows(jobs: list[list[Comparison]], settings: Settings) -> list[list[F
 def _compare(group: list[Comparison], tails: TopicTails, settings: Settings) -> list[Figures]:
     model, sources = group[0].model, group[0].sources
     try:
-        sample = decoded_tails(tails, sources, settings)
+        features = [side for one in group for side in (one.before, one.after)]
+        history = read_history(settings, tails, model, features, sources)
     except Unreachable:
         raise
     except Exception as error:
@@ -50,7 +53,7 @@ def _compare(group: list[Comparison], tails: TopicTails, settings: Settings) -> 
     trigger = probe(next(spec for spec in sources if spec.topic == model.on), model.each, model.where)
     figures = []
     for part in _parts(group):
-        figures += together(part, lambda some: _run(some, trigger, sample), _failed)
+        figures += together(part, lambda some: _run(some, trigger, history), _failed)
     return figures
 
 
@@ -65,8 +68,8 @@ def _parts(group: list[Comparison]) -> Iterator[list[Comparison]]:
             part, columns = [], 0
 
 
-def _run(comparisons: list[Comparison], trigger: ModelArtifact, sample: Sample) -> list[Figures]:
-    obstacles = [_obstacle(one, trigger, sample) for one in comparisons]
+def _run(comparisons: list[Comparison], trigger: ModelArtifact, history: History) -> list[Figures]:
+    obstacles = [_obstacle(one, trigger) for one in comparisons]
     sides = [
         side.revised(name=f"c{at}", version=version)  # Both have one name, and a draft has no version.
         for at, one in enumerate(comparisons)
@@ -74,7 +77,7 @@ def _run(comparisons: list[Comparison], trigger: ModelArtifact, sample: Sample) 
         for version, side in ((1, one.before), (2, one.after))
     ]
     blocks = [np.empty((0, sum(len(side.graph) for side in sides)), np.float32)]
-    for block in values_of(sides, trigger, sample):
+    for block in values_of(sides, trigger, history.tables, history.triggers):
         blocks.append(block)
         if sum(block.size for block in blocks) > MAX_VALUES_AT_ONCE:
             break
@@ -87,32 +90,52 @@ def _run(comparisons: list[Comparison], trigger: ModelArtifact, sample: Sample) 
         shift = measure(values[:, start : start + width], values[:, start + width : start + 2 * width])
         start += 2 * width
         cpu_us = (cpu_us_alone(one.before), cpu_us_alone(one.after))
-        complaints = [*shift.pop("complaints"), *_too_short(one, sample), *_too_costly(*cpu_us)]
+        complaints = [
+            *shift.pop("complaints"),
+            *_too_short(one, history),
+            *_not_whole(one, history),
+            *_too_costly(*cpu_us),
+        ]
         figures.append(
             Figures(feature=one.before.name, model=one.model.name, cpu_us=cpu_us, complaints=tuple(complaints), **shift)
         )
     return figures
 
 
-def _obstacle(one: Comparison, trigger: ModelArtifact, sample: Sample) -> str | None:
+def _obstacle(one: Comparison, trigger: ModelArtifact) -> str | None:
     if len(one.before.graph) != len(one.after.graph):
         return f"its columns would go from {len(one.before.graph)} to {len(one.after.graph)}"
     for side, which in ((one.before, "old"), (one.after, "new")):
-        if not servable([side], trigger, sample):
+        if not servable([side], trigger, one.sources):
             return f"the model's trigger cannot be given the {which} version"
     return None
 
 
-def _too_short(one: Comparison, sample: Sample) -> Iterator[str]:
-    """Complains if the sample spans less time than a changed window, since old and new would then seem to agree."""
+def _too_short(one: Comparison, history: History) -> Iterator[str]:
+    """Complains if the history spans less time than a changed window, since old and new would then seem to agree."""
     changed = _reaches(one.before) ^ _reaches(one.after)
-    for spec, decoded in sample.items():
+    for spec, table in history.tables.items():
         needed_us = max((reach[1] for reach in changed if reach[0] == spec.topic), default=0)
-        if needed_us and len(decoded.table):
-            first_us, last_us = np.quantile(decoded.table[TIME].to_numpy(), [0.02, 0.98])  # Without wild times.
-            if last_us - first_us < needed_us:
+        if needed_us and len(table):
+            first_us, last_us = np.quantile(table[TIME].to_numpy(), [0.02, 0.98])  # Without wild times.
+            if last_us - first_us < LEAST_SHARE_SPANNED * needed_us:
                 span = spell_roughly(int(last_us - first_us))
                 yield f"too little data: the events span {span}, and the change reaches {spell_duration(needed_us)}"
+
+
+def _not_whole(one: Comparison, history: History) -> Iterator[str]:
+    """Complains if a changed aggregate saw only the end of its window. Over one event, a mean is a median."""
+    trigger = next(spec for spec in history.tables if spec.topic == one.model.on)
+    times = history.tables[trigger][TIME].to_numpy()[history.triggers]
+    changed = set(inputs_first(one.before.graph)) ^ set(inputs_first(one.after.graph))
+    windows = [node.inputs[0] for node in changed if node.inputs and node.inputs[0].op == "window"]
+    for topic, missing_until_us in history.missing_until_us.items() if len(times) else ():
+        needed_us = max((reach_us(window) for window in windows if window.params.topic == topic), default=0)
+        if needed_us and np.median(times) - needed_us < missing_until_us:
+            yield (
+                f"too little data: only the end of {topic!r} could be used, which does not fill a window of "
+                f"{spell_duration(needed_us)}"
+            )
 
 
 def _reaches(feature: FeatureArtifact) -> set[tuple[str, int, object]]:

@@ -93,7 +93,7 @@ def _run(features: list[FeatureArtifact], model: ModelArtifact, sample: Sample) 
     def run(some: list[FeatureArtifact]) -> list[TrialResult]:
         starts = np.cumsum([0, *(len(feature.graph) for feature in some)])
         rows, always_null = 0, np.ones(starts[-1], bool)
-        for values in values_of(some, model, sample):
+        for values in values_of(some, model, {spec: decoded.table for spec, decoded in sample.items()}):
             rows += len(values)
             always_null &= np.isnan(values).all(axis=0)
         empty = TrialResult(notes=(f"it is null for all {rows:,} recent events",))

@@ -51,19 +51,19 @@ class Deployment:
         path.write_text(f"import f3\n{source}\nhour = ads.by('user').window('1h')\n{body}\n")
         return path
 
-    def send(self, count, **overrides):
+    def send(self, count, users=20, **overrides):
         """Events a second apart, with ids that count up. Returns them."""
-        events = [self._event(next(self._numbers)) | overrides for _ in range(count)]
+        events = [self._event(next(self._numbers), users) | overrides for _ in range(count)]
         for event in events:
             self._producer.produce(self.topic, orjson.dumps(event), event["user"])
         assert not self._producer.flush(PATIENCE_SECONDS)
         return events
 
-    def _event(self, number):
+    def _event(self, number, users):
         return {
             "id": f"e{number}",
             "ts": START_MS + 1000 * number,
-            "user": f"u{self._random.randrange(20)}",
+            "user": f"u{self._random.randrange(users)}",
             "ad": f"a{self._random.randrange(20)}",
             "type": "click" if self._random.random() < 0.2 else "impression",
             "price": round(self._random.lognormvariate(0, 1), 2),
