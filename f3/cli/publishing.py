@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -41,7 +42,11 @@ DryRun = Annotated[
 def run_publish(settings: "Settings", compiled: "Compiled", options: "Options", timeout: float, as_json: bool) -> None:
     """Prints each verdict as it comes, waits for the workers, and exits."""
     from f3.processor.releases.commands.publishing import publish
+    from f3.processor.releases.commands.source_probe import incomplete_topics
 
+    # Meanwhile, so that it sees the topics before a worker has begun to read them, and adds no delay.
+    topics = {spec.topic for feature in compiled.features.values() for spec in feature.sources}
+    probe = ThreadPoolExecutor(1).submit(incomplete_topics, settings, topics)
     verdicts = publish(
         settings,
         compiled,
@@ -51,7 +56,13 @@ def run_publish(settings: "Settings", compiled: "Compiled", options: "Options", 
     )
     if not as_json:
         typer.echo(_summary(verdicts))
-    not_live = _await_workers(settings, verdicts, timeout)
+    reported = {one.name: one for one in _await_workers(settings, verdicts, timeout)}
+    if incomplete := probe.result():
+        from f3.processor.releases.commands.forecast import forecast_nulls
+
+        released = [compiled.features[one.name] for one in verdicts if one.ok and one.name in compiled.features]
+        reported = forecast_nulls(settings, released, incomplete) | reported
+    not_live = list(reported.values())
     if as_json:
         states = [{"name": one.name, "state": one.state, "reason": one.reason} for one in not_live]
         print_json(_as_json(verdicts) | {"not_live": states})

@@ -102,7 +102,7 @@ def _add_released(status: Status, writer: CatalogueWriter) -> None:
             status.windows.update(windows)
             name_status.covered = min(window.share for window in windows)
             if (coldest := max(windows, key=lambda window: window.null_for_us)).null_for_us:
-                name_status.state, name_status.reason = "warming", _why_null(coldest)
+                name_status.state, name_status.reason = "warming", why_null(coldest)
         if current and informed and (trouble := _source_trouble(current, informed, unread)):
             name_status.state, name_status.reason = "parked", trouble
         if current and current.label in cold:
@@ -124,11 +124,11 @@ def _add_released(status: Status, writer: CatalogueWriter) -> None:
             name_status.state, name_status.reason = "set aside", f"{key}: {reason}"
 
 
-def _why_null(window: Covered) -> str:
+def why_null(window: Covered) -> str:
     return (
-        f"null for {spell_roughly(window.null_for_us)} more, until {spell_time(window.whole_from_us or 0)}: it needs "
-        f"history of {window.topic!r} that was not kept; bring that with f3 load, or state where counting starts "
-        "with Source(since=)"
+        f"null for {spell_roughly(window.null_for_us)} more, until {spell_time(window.whole_from_us or 0)}: "
+        f"it needs history of {window.topic!r} that was not kept; bring that with f3 load, or state where counting "
+        "starts with Source(since=)"
     )
 
 

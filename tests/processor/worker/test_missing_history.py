@@ -33,6 +33,21 @@ def test_windows_are_null_until_they_have_left_what_the_topic_lost(deployment, s
     shop.check_after_loss(shop.events[0])
 
 
+def test_a_publish_says_with_no_worker_which_features_are_null_until_when_and_the_ways_out(deployment, shop, cli):
+    shop = shop(2)
+    with_lost_start(deployment, shop)
+    (cli.folder / "features.py").write_text(f"""import f3
+s = f3.Source({shop.topic!r}, time="ts", time_unit="us", fields={{"user": str, "price": float}})
+typo = f3.Source("mistyped", time="ts", fields={{"user": str}})
+f3.Feature("count", s.by("user").window("1h").count())
+f3.Feature("visits", typo.by("user").window("1h").count())
+f3.Feature("price", s.price)
+""")
+    count, visits = cli.run("publish", "features.py").stdout.splitlines()[-2:]
+    assert all(text in count for text in ("count: null", "until 2026-01-01T01:31:01Z", "f3 load", "since="))
+    assert "visits: null until topic 'mistyped' exists" in visits
+
+
 def test_since_says_that_counting_starts_there(deployment, shop):
     shop = shop(2, since="2026-01-01T00:35:00Z").publish()
     with_lost_start(deployment, shop)
