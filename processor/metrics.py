@@ -41,6 +41,8 @@ PLAN_OFFSET = Gauge("f3_plan_offset", "Where in the journal the serving plan too
 PLAN_REBUILD = Histogram("f3_plan_rebuild_seconds", "Time to build a plan", buckets=(0.01, 0.1, 0.5, 1, 2.5, 10, 60))
 SET_ASIDE = Gauge("f3_set_aside_artifacts", "Records of the artifact topic that cannot be served")
 WARMING = Gauge("f3_warming_artifacts", "Released features and models that wait for their history")
+PARKED = Gauge("f3_model_parked", "1 while a model is behind the others, on its own position", ["model", "cause"])
+STATE_LIMIT = Gauge("f3_state_limit_bytes", "How much state this worker holds before it frees a store")
 SHARDS = Gauge("f3_owned_shards", "Output shards that this worker owns")
 RESTORING = Gauge("f3_restoring", "1 while the worker rebuilds its state")
 BROKER_UP = Gauge("f3_broker_up", "0 while Kafka does not answer the worker")
