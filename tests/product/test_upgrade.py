@@ -180,7 +180,7 @@ class Upgrade:
         while collector.read(0.5):  # It fails on a second vector for an event.
             pass
         triggers = {event.id for event in traffic.of(source)}
-        assert triggers - traffic.late <= collector.found.keys() <= triggers - self.never_served
+        assert collector.found.keys() == triggers - self.never_served
         by_name = {feature.name: feature for feature in features}
         for index, event in enumerate(traffic.events):
             if vector := collector.found.get(event.id):

@@ -134,7 +134,7 @@ def _not_whole(one: Comparison, history: History) -> Iterator[str]:
         if needed_us and np.median(times) - needed_us < missing_until_us:
             yield (
                 f"too little data: only the end of {topic!r} could be used, which does not fill a window of "
-                f"{spell_duration(needed_us)}"
+                f"{spell_duration(needed_us)} (whole windows need the journal, with the fields that are read)"
             )
 
 

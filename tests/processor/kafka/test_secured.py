@@ -63,6 +63,9 @@ def test_a_publisher_a_worker_and_a_reader_work_with_the_documented_acls(broker,
                 batches = read_events(reader, 3)
                 assert [count for batch in batches for count in batch["user_impressions_7d"]] == [1, 2, 3], worker.log
                 assert group is None or reader.commit()
+        changed = (ROOT / "examples/quickstart.py").read_text().replace('"7d"', '"6d"')
+        (tmp_path / "changed.py").write_text(changed)  # Its shadow run may not read the journal, and does without.
+        assert "3 recent rows" in publisher.run("publish", "changed.py", "--dry-run", *flags, code=1).stdout
         assert "ranker" in publisher.run("status", *flags).stdout
         service = publisher.start("release", *flags)
         service.wait_for_log("working the queue")
