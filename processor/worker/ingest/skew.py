@@ -1,18 +1,21 @@
-"""Finds, in a backlog, the events whose times were ahead when they reached Kafka.
+"""Finds, in a backlog, the events whose times were ahead or behind when they reached Kafka.
 
 The broker's clock tells that only of live events. In a backlog, the records' own timestamps have to.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from confluent_kafka import Message
 
 from f3.artifacts.durations import SECOND_US
 from f3.planner.batches import Ints
+from f3.planner.opcodes import NEVER
 
 TOLERANCE_US = SECOND_US
 OUTLIER_SPREADS = 3
+ON_TIME_US = 60 * SECOND_US
 
 
 def merge_times_of(times: Ints, partitions: np.ndarray, messages: Sequence[Message], kept: Ints) -> Ints | None:
@@ -28,9 +31,11 @@ def merge_times_of(times: Ints, partitions: np.ndarray, messages: Sequence[Messa
     # The timestamps come from producers' clocks too, so only an event that stands out from the rest is ahead.
     low, middle, high = np.quantile(times - stamps, [0.25, 0.5, 0.75]).clip(0).astype(np.int64)
     is_ahead = times - stamps > high + OUTLIER_SPREADS * (high - low) + TOLERANCE_US
-    if not is_ahead.any():
-        return None
     merge_times = np.where(is_ahead, stamps + middle, times)
     for row in np.flatnonzero(is_ahead[:-1] & is_followed)[::-1]:
         merge_times[row] = min(merge_times[row], merge_times[row + 1])
-    return merge_times
+    # An earlier event behind one that came on time is late. The merge would otherwise take the first for a wild one.
+    on_time = np.where(~is_ahead & (abs(times - stamps) <= ON_TIME_US), times, -NEVER)
+    for start, end in pairwise([0, *(np.flatnonzero(~is_followed) + 1), len(times)]):
+        merge_times[start:end] = np.maximum(merge_times[start:end], np.maximum.accumulate(on_time[start:end]))
+    return None if np.array_equal(merge_times, times) else merge_times

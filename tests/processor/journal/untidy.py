@@ -7,7 +7,7 @@ import math
 import random
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import f3
 from tests.support.engines import feature_set_of
@@ -217,4 +217,6 @@ def _followers(own, one):
     times = [other.time for other in own[: one.offset] if other.read_at < math.inf]
     agreed = max((min(pair) for pair in pairwise(times)), default=-math.inf)
     is_tidy = all(other.time <= other.sent_at for other in own[: one.offset + 2])
-    return [(other, agreed if is_tidy else -math.inf) for other in own[one.offset + 1 : one.offset + 2]]
+    following = own[one.offset + 1 :]
+    count = 1 + len(list(takewhile(lambda other: other.time > other.sent_at, following)))  # Past those that are ahead.
+    return [(other, agreed if is_tidy else -math.inf) for other in following[:count]]

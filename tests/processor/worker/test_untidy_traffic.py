@@ -55,16 +55,18 @@ def test_untidy_traffic_gets_vectors_that_are_right_for_what_had_arrived_or_null
             assert value == right or (math.isnan(value) and is_excused), (name, trigger)
 
 
-def test_a_backlog_with_events_that_were_ahead_when_they_came_gives_right_values_to_the_rest(deployment, shop):
+@pytest.mark.parametrize("skew", [59 * MINUTE, -3 * MINUTE], ids=["ahead", "behind"])
+def test_a_backlog_with_events_whose_clocks_were_wrong_gives_right_values_to_the_rest(deployment, shop, skew):
     shop, start = shop(2, grace="1m").publish(), now() - DAY
     for number in range(200):
         sent_at = start + number * MINUTE
-        event = shop.event(sent_at + (59 * MINUTE if number in (50, 52) else 0), user=f"u{number % 3}", ad="a")
+        keys = {"user": "odd", "ad": "odd"} if number in (50, 52) else {"user": f"u{number % 3}", "ad": "a"}
+        event = shop.event(sent_at + (skew if number in (50, 52) else 0), **keys)
         deployment.producer.produce(shop.topic, message_of(event), partition=number % 2, timestamp=sent_at // 1000)
     assert not deployment.producer.flush(60)
     deployment.start()
     found = deployment.vectors(200)
-    assert_right({id: found[id] for id in found.keys() - {"e50", "e52"}}, shop.features, shop.events, every=3)
+    assert_right({id: found[id] for id in found.keys() - {"e50", "e52"}}, shop.features, shop.events)
 
 
 def test_a_source_that_runs_hours_behind_sees_whole_windows_of_a_live_one(deployment, shop):
