@@ -6,6 +6,7 @@ from collections.abc import Callable
 from f3.artifacts.durations import parse_duration
 from f3.artifacts.errors import F3Error
 from f3.planner.compile.plan import Plan
+from f3.processor import metrics
 from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.trimming import trim
 from f3.processor.settings import Settings
@@ -34,8 +35,12 @@ class Trimmer(Background):
                 tables = [topic for topic, spec in settled.served.sources.items() if spec.key]
                 try:
                     trim(self._settings, kept_from_us, settled.offset, progress.loads, self._stopping.is_set, tables)
+                    metrics.TRIM_FAILING.set(False)
                 except F3Error as error:
+                    metrics.TRIM_FAILING.set(True)
                     log.warning("could not trim the journal: %s", error)
+            elif not progress.owned[0]:
+                metrics.TRIM_FAILING.set(False)
 
     def _kept_from_us(self, serving: Plan, settled: MicroBatch) -> dict[str, int]:
         """The earliest time to keep of each topic. It follows the slowest shard, which may still need the events."""
