@@ -166,13 +166,15 @@ class Table(_Declared):
         time_unit: TimeUnit = "ms",
         grace: Duration = "1h",
         encoding: Encoding = "json",
+        envelope: Literal["debezium"] | None = None,
     ) -> None:
         if not isinstance(key, str):
             raise TypeError("a Table's key is the name of one field")
         if isinstance(fields, Mapping) and "." not in key:
             fields = {key: str, **fields}
         time = RECORD_TIME if time is None else time
-        super().__init__(fields, grace, "0s", topic=topic, time=time, key=key, time_unit=time_unit, encoding=encoding)
+        reading = {"time_unit": time_unit, "encoding": encoding, "envelope": envelope}
+        super().__init__(fields, grace, "0s", topic=topic, time=time, key=key, **reading)
 
     def _value(self) -> Expr:
         raise InvalidArtifact(f"the table {self._spec.topic!r} is not a value; write table.at(key).field")

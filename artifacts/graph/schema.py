@@ -56,6 +56,7 @@ class SourceSpec(Record):
     id: FieldPath | None = None
     key: FieldPath | None = None
     encoding: Literal["json", "registry"] = "json"
+    envelope: Literal["debezium"] | None = Field(default=None, exclude_if=lambda envelope: envelope is None)
     grace_us: Microseconds = HOUR_US
     wait_us: Microseconds = 0
     since_us: Instant | None = Field(default=None, exclude_if=lambda since_us: since_us is None)
@@ -86,7 +87,7 @@ class SourceSpec(Record):
         """This declaration with the other's new fields and `since`. Raises InvalidArtifact where the two disagree."""
         if other is self:
             return self
-        for setting in ("time", "time_unit", "id", "key", "encoding", "grace_us", "wait_us"):
+        for setting in ("time", "time_unit", "id", "key", "encoding", "envelope", "grace_us", "wait_us"):
             ours, theirs = getattr(self, setting), getattr(other, setting)
             if ours != theirs:
                 if setting.endswith("_us"):
