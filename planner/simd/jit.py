@@ -2,14 +2,15 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core import caching
 
 from f3.planner.opcodes import Op, SeriesOp
 
@@ -42,22 +43,47 @@ def _cache_folder() -> Path:
         return Path(numba.config.CACHE_DIR, name)
     if os.access(kernels, os.W_OK):
         return kernels / "__pycache__" / name
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (
-        home / "f3" / name if os.access(home if home.exists() else home.parent, os.W_OK) else Path(tempfile.mkdtemp())
-    )
+    home = os.path.expanduser("~")  # noqa: PTH111 (pathlib's raises for a uid that has no name)
+    return Path(os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache", "f3", name)
 
 
 _CACHE = _cache_folder()
 
 
+class _Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
+    def ensure_cache_path(self) -> None:
+        with suppress(OSError):
+            super().ensure_cache_path()
+
+
+class _CacheImpl(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = [_Locator]
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    """Reads a folder that it cannot write, and does without one that it cannot read. Numba's own raises."""
+
+    _impl_class = _CacheImpl
+
+    def load_overload(self, *arguments: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(*arguments)
+        return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*arguments)
+
+
 def kernel(function: F) -> F:
-    """Compiles a loop that Python calls. The machine code is cached on disk."""
+    """Compiles a loop that Python calls. The machine code is cached on disk, if there is a folder to write to."""
+    dispatcher: Any = numba.njit(**_OPTIONS)(function)
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+        dispatcher._cache = _Cache(function)
     finally:
         numba.config.CACHE_DIR = users_folder
+    return cast(F, dispatcher)
 
 
 def routine(function: F) -> F:
