@@ -9,13 +9,15 @@ x-f3: &f3
   environment:
     F3_BOOTSTRAP_SERVERS: kafka:19092
   init: true
+  read_only: true
+  tmpfs: [/tmp]
   restart: unless-stopped
   depends_on:
     kafka: {condition: service_healthy}
 
 services:
   kafka:
-    image: apache/kafka:4.3.1
+    image: apache/kafka:${KAFKA_VERSION:-4.2.2} # A volume that a later version has written needs that version.
     restart: unless-stopped
     ports: ["127.0.0.1:9092:9092"]
     volumes: ["kafka:/var/lib/kafka/data"]

@@ -6,11 +6,15 @@
   <artifactId>local-kafka</artifactId>
   <version>1</version>
   <packaging>pom</packaging>
+  <properties>
+    <!-- 4.3.0 to 4.4.0 can drop the marker that ends a transaction (KAFKA-20734). -->
+    <kafka.version>4.2.2</kafka.version>
+  </properties>
   <dependencies>
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka_2.13</artifactId>
-      <version>4.3.1</version>
+      <version>${kafka.version}</version>
     </dependency>
     <!-- Kafka logs through SLF4J 1.7, and says nothing without this binding. -->
     <dependency>

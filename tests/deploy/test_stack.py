@@ -128,7 +128,7 @@ def test_images_are_pinned_ports_are_on_loopback_and_files_exist(services):
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
         assert all(Path(mount["source"]).exists() for mount in service.get("volumes", []) if mount["type"] == "bind")
     assert "ports" not in services["worker"], "replicas could not share a port"
-    tested_kafka = re.search("<version>(4.*)</version>", (ROOT / "deploy/kafka/pom.xml").read_text())[1]
+    tested_kafka = re.search("<kafka.version>(.*)</kafka.version>", (ROOT / "deploy/kafka/pom.xml").read_text())[1]
     assert services["kafka"]["image"] == f"apache/kafka:{tested_kafka}"
 
 

@@ -38,14 +38,14 @@ def fresh_settings(bootstrap_servers, **others):
 class Broker:
     """One node. A `with` block starts it and kills it; in between, `kill` and `start` it at will."""
 
-    def __init__(self, folder, properties=None, *, port=None, cluster=None, java_options=QUICK_JAVA):
+    def __init__(self, folder, properties=None, *, port=None, cluster=None, java_options=QUICK_JAVA, version=None):
         self.folder = Path(folder)
         self.port = port or free_port(2)
         self.address = f"127.0.0.1:{self.port}"
         self.properties = QUICK_PROPERTIES | (properties or {})
         self.process = None
         self._cluster = cluster or [self.port]
-        self._java_options = java_options
+        self._java_options, self._version = java_options, version
 
     def start(self, wait=True):
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -58,6 +58,7 @@ class Broker:
             "--cluster",
             ",".join(map(str, self._cluster)),
         ]
+        command += ["--version", self._version] if self._version else []
         for name, value in self.properties.items():
             command += ["--set", f"{name}={value}"]
         self.process = Process(command, self.folder / "broker.log", os.environ | {"JAVA_OPTS": self._java_options})

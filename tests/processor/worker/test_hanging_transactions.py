@@ -14,10 +14,12 @@ from tests.support.brokers import Broker, fresh_settings
 from tests.support.processes import free_port
 from tests.support.waiting import PATIENCE_SECONDS, Freezer
 
+AFFECTED_VERSION = "4.3.1"
+
 
 @pytest.fixture(scope="module")
 def first_node(java, tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("kafka")) as broker:
+    with Broker(tmp_path_factory.mktemp("kafka"), version=AFFECTED_VERSION) as broker:
         yield broker
 
 
@@ -43,7 +45,7 @@ def vectors_node(first_node, deployment, shop):
         "listeners": f"PLAINTEXT://127.0.0.1:{port}",
     }
     deployment.admin.describe_consumer_groups(["any"])["any"].exception()  # So that the groups' topic exists.
-    with Broker(deployment.folder / "kafka", properties, port=port) as node:
+    with Broker(deployment.folder / "kafka", properties, port=port, version=AFFECTED_VERSION) as node:
         topic = NewTopic(deployment.topics.vectors("m"), 1, replica_assignment=[[port]])
         deployment.admin.create_topics([topic])[topic.topic].result()
         yield node
