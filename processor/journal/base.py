@@ -13,12 +13,12 @@ from f3.processor.journal.checkpoint import load_sequencer, save_sequencer
 from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.records import Corrupt, read_events, write_table
 from f3.processor.journal.sequencer import Sequencer
+from f3.processor.kafka.clients import PIECE_BYTES
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import write
 from f3.processor.settings import Settings
 
-PIECE_BYTES = 8 << 20
 # What reading blocks can raise when their checksums match but their content makes no sense.
 UNREADABLE = (F3Error, LookupError, StopIteration, TypeError, ValueError, OverflowError, MemoryError, OSError)
 

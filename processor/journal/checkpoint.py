@@ -65,6 +65,7 @@ class Checkpoint(Record):
     rereads: tuple[Reread, ...] = ()
     reached: dict[str, list[Moment]] = {}  # By topic, then partition.
     expiry: dict[str, StoredExpiry] | None = None
+    unfinished_records: Count = Field(default=0, exclude_if=lambda count: not count)
 
 
 def save_sequencer(sequencer: Sequencer) -> list[Block]:
@@ -87,7 +88,9 @@ def save_sequencer(sequencer: Sequencer) -> list[Block]:
         expiry=sequencer.expiry.stored(),
         inputs={topic: merge.inputs[inputs][_INPUT_FIELDS].tolist() for topic, inputs in merge.inputs_of.items()},
         held_topics=len(blocks) // 2,
+        unfinished_records=len(sequencer.joiner.unfinished),
     )
+    blocks += sequencer.joiner.to_blocks()
     return [(checkpoint.model_dump(mode="json"), pack_artifacts(sequencer.served.stored)), *blocks]
 
 
@@ -124,6 +127,8 @@ def load_sequencer(blocks: Iterator[tuple[dict[str, Any], bytearray]]) -> Sequen
             dues,
         )
         merge.pool["key"][slots], merge.pool["floor"][slots] = keys, floors
+    for _ in range(checkpoint.unfinished_records):
+        sequencer.joiner.restore(next(blocks))
     for topic, inputs in checkpoint.inputs.items():  # Last, since holding rows moves them.
         for name, values in zip(_INPUT_FIELDS, zip(*inputs, strict=True), strict=True):
             merge.inputs[name][merge.inputs_of[topic]] = values

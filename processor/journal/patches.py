@@ -10,6 +10,7 @@ from f3.artifacts.graph.schema import TIME
 from f3.planner.batches import Events
 from f3.processor.journal.columns import column_or_nulls
 from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.pieces import Joiner
 from f3.processor.journal.records import OFFSET, PARTITION, Corrupt, Patch, Reread, read_events, read_record
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
@@ -45,7 +46,9 @@ def read_patches(settings: Settings, rereads: Sequence[Reread], start: int) -> P
         for reread in rereads:
             if reread.end_offset > start:
                 with Follower(settings, Topics(settings).journal, max(reread.first_offset, start)) as follower:
-                    yield from (record.value() for record in follower.catch_up(reread.end_offset))
+                    joiner = Joiner()
+                    for message in follower.catch_up(reread.end_offset):
+                        yield from joiner.join(message.offset() or 0, message.value())
 
     return Patches(records())
 

@@ -150,11 +150,20 @@ class Activation(Record):
         return self
 
 
-Header = Ingested | Identity | History | Load | Patch | Reread | Activation
+class Piece(Record):
+    """Its body is a part of another record, which is too large for one message."""
+
+    kind: Literal["piece"] = "piece"
+    id: str  # Drawn at random for each record.
+    index: Count
+    pieces: Count
+
+
+Header = Ingested | Identity | History | Load | Patch | Reread | Activation | Piece
 _HEADER: TypeAdapter[Header] = TypeAdapter(Annotated[Header, Field(discriminator="kind")])
 
 
-def write_record(header: Header, *bodies: bytes | pa.Buffer) -> bytes:
+def write_record(header: Header, *bodies: bytes | memoryview | pa.Buffer) -> bytes:
     text = header.model_dump_json().encode()
     return b"".join([PREFIX.pack(MAGIC, FORMAT_VERSION, len(text)), text, *bodies])
 

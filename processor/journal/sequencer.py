@@ -21,6 +21,7 @@ from f3.processor.journal.expiry import Expiry
 from f3.processor.journal.merge import NO_INPUTS, Merge, Released
 from f3.processor.journal.merge_times import TABLE_TIME_US, merge_times, pull_back_from_future
 from f3.processor.journal.micro_batch import MicroBatch
+from f3.processor.journal.pieces import Joiner
 from f3.processor.journal.records import (
     LOADED,
     MERGE_TIME,
@@ -34,6 +35,7 @@ from f3.processor.journal.records import (
     Load,
     Part,
     Patch,
+    Piece,
     Reread,
     read_dead_letters,
     read_events,
@@ -79,6 +81,7 @@ class Sequencer:
         self.losses: dict[str, Losses] = {}  # For each topic that has been found.
         self.due_us: dict[str, int] = {}  # By topic: the clock at which the last of its events stops waiting.
         self.merge, self.buffer, self.expiry = Merge(), EventBuffer(), Expiry()
+        self.joiner = Joiner()
         self.gaps: dict[str, Gaps] = {}
         self.discontinuities = 0  # Records that skipped offsets or lacked fields, which makes their writer go back.
         self.corrupt = 0
@@ -89,7 +92,8 @@ class Sequencer:
         self._pending = _Pending(self.offset, self.seq)
         for offset, value in records:
             try:
-                yield from self._apply(offset, value)
+                for record in self.joiner.join(offset, value):
+                    yield from self._apply(offset, record)
             except Corrupt as error:
                 self.corrupt += 1
                 log.error("skipped the journal's record at offset %d: %s", offset, error)
@@ -110,6 +114,8 @@ class Sequencer:
         elif isinstance(header, Identity):
             self._identify(header)
             yield from self._update_gaps()
+        elif isinstance(header, Piece):
+            raise Corrupt("it is a piece where a whole record should be")
         elif isinstance(header, Patch):
             read_events(body)  # Only to report one that is corrupt.
         elif isinstance(header, Reread):

@@ -13,6 +13,7 @@ from f3.planner.opcodes import NEVER
 from f3.processor.journal.base import Base, read_base, write_base
 from f3.processor.journal.columns import conformed
 from f3.processor.journal.patches import Patches
+from f3.processor.journal.pieces import Joiner
 from f3.processor.journal.reading import JournalReader
 from f3.processor.journal.records import (
     LOADED,
@@ -93,19 +94,21 @@ def _choose_cut(
 ) -> tuple[int, Patches]:
     """From the journal's present start. Also gives the patches that it has read, which may be cut off."""
     dropped = surviving = 0
-    patch_records = []
+    patch_records, joiner = [], Joiner()
     with Follower(settings, Topics(settings).journal, cut) as follower:
-        for record in follower.catch_up(below):
-            offset = record.offset() or 0
+        for message in follower.catch_up(below):
+            offset = message.offset() or 0
             if offset >= below or surviving > MAX_SURVIVORS or stopping():
                 break
-            header, times = _times_in(record.value())
-            topic = header.source.topic if isinstance(header, History) else getattr(header, "topic", "")
-            patch_records += [record.value()] if isinstance(header, Patch) else []
-            old = int(np.count_nonzero(times < before_us.get(topic, -NEVER)))
-            dropped, surviving = dropped + old, surviving + (0 if topic in tables else len(times) - old)
-            if old and surviving * DROPPED_PER_SURVIVOR <= dropped + 1000:
-                cut = offset + 1
+            for record in joiner.join(offset, message.value()):
+                header, times = _times_in(record)
+                topic = header.source.topic if isinstance(header, History) else getattr(header, "topic", "")
+                patch_records += [record] if isinstance(header, Patch) else []
+                old = int(np.count_nonzero(times < before_us.get(topic, -NEVER)))
+                dropped, surviving = dropped + old, surviving + (0 if topic in tables else len(times) - old)
+                # Never between a record's pieces, since the next trim and the readers of patches start afresh there.
+                if old and surviving * DROPPED_PER_SURVIVOR <= dropped + 1000 and not joiner.unfinished:
+                    cut = offset + 1
     return cut, Patches(patch_records)
 
 

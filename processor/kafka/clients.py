@@ -15,9 +15,10 @@ from f3.processor.settings import Settings
 Config = Mapping[str, Any]
 Client = TypeVar("Client", Consumer, Producer, AdminClient)
 
-# The most that a record's key, value and headers may hold together: in a vector topic, and in f3's others.
+# The most that a record's key, value and headers may hold together: in a vector topic, and at best in f3's others.
 MAX_VECTOR_BYTES = 1_000_000
 MAX_MESSAGE_BYTES = 16 << 20
+PIECE_BYTES = 1_000_000  # The journal and its base are written in such pieces, which fit a cap of 1 MiB.
 FRAMING_BYTES = 4096  # Room for what Kafka wraps around a record.
 
 COMMON_DEFAULTS: Config = {
@@ -178,6 +179,8 @@ def failure(settings: Settings, action: str, cause: KafkaException | KafkaError)
     message = f"could not {action} on Kafka at {_address(settings)}: {_redacted(settings, error.str())}"
     if is_denied(error):
         return F3Error(f"{message}; grant this user the ACLs listed in docs/operations.md")
+    if error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
+        return F3Error(f"{message}; raise the topic's max.message.bytes, or make what is written smaller")
     outage = (KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT, KafkaError._TRANSPORT)
     return Unreachable(message) if error.code() in outage else F3Error(message)
 

@@ -16,10 +16,10 @@ from f3.processor.catalogue.follower import read_catalogue
 from f3.processor.codecs.events.values import EPOCH, MICROSECOND, UNIT_NS, as_time_us
 from f3.processor.journal import records
 from f3.processor.journal.columns import with_origin
+from f3.processor.journal.pieces import append
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topics import Topics
-from f3.processor.kafka.writing import write
 from f3.processor.offline.counted_events import read_journal, times_that_count
 from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.readers.files import data_files
@@ -102,7 +102,7 @@ def load_history(
             table = table.slice(0, np.searchsorted(table[TIME].to_numpy(), until_us)).drop_columns(ROW)
             if len(table):
                 table = with_origin(table, np.full(len(table), records.LOADED), np.full(len(table), load_id))
-                write(producer, settings, journal, ((None, record) for record in _records(spec, table)))
+                append(producer, settings, _records(spec, table))
         load = records.Load(
             id=load_id,
             topic=topic,
@@ -111,7 +111,7 @@ def load_history(
             fields=tuple(spec.fields),
             first_offset=first_offset,
         )
-        write(producer, settings, journal, [(None, records.write_record(load))])
+        append(producer, settings, [records.write_record(load)])
         return loaded
 
 
@@ -122,7 +122,7 @@ def undo_load(settings: Settings, topic: str) -> tuple[str, str]:
     if load is None:
         raise F3Error(f"topic {topic!r} has no load to undo; check --topic and F3_NAMESPACE")
     record = records.write_record(load.model_copy(update={"is_undone": True}))
-    write(clients.producer(settings), settings, Topics(settings).journal, [(None, record)])
+    append(clients.producer(settings), settings, [record])
     return _spelt(load.from_us), _spelt(load.until_us)
 
 

@@ -12,6 +12,7 @@ from f3.artifacts.errors import F3Error
 from f3.processor.catalogue.layouts import parse_layout
 from f3.processor.consumer.backlog import Backlog
 from f3.processor.journal.base import Base
+from f3.processor.journal.pieces import Joiner
 from f3.processor.journal.records import read_record
 from f3.processor.releases.records import Request, Verdict, parse
 from f3.processor.reports import WorkerReport
@@ -49,6 +50,10 @@ def test_every_format_has_its_sample():
     assert sorted(name for name, _ in samples()) == sorted(current)
     kinds = {read_record(record)[0].kind for _, record in journal("v2")}
     assert kinds == {"activation", "history", "load", "identity", "ingested", "patch", "reread"}
+
+
+def test_a_piece_opens():
+    assert Joiner().join(0, stored("piece.bin", "v2")) == [stored("journal-0-activation.bin", "v2")]
 
 
 def test_the_catalogue_opens():

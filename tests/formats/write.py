@@ -15,7 +15,7 @@ from f3.processor.catalogue.layouts import layout_record
 from f3.processor.codecs.vectors.codec import encode
 from f3.processor.journal.base import Base
 from f3.processor.journal.blocks import write_blocks
-from f3.processor.journal.records import read_record
+from f3.processor.journal.records import Piece, read_record, write_record
 from f3.processor.releases.records import Request, Verdict
 from f3.processor.reports import SourceCoverage, WorkerReport
 from f3.processor.worker.commit.shards import Positions
@@ -24,7 +24,7 @@ from tests.support.engines import feature_set_of, table_of
 from tests.support.journals import Journal, Player
 from tests.support.reference import Event
 
-IN_VERSION_2 = ("journal-", "snapshot", "base")
+IN_VERSION_2 = ("journal-", "piece", "snapshot", "base")
 START_US, MINUTE_US = 1_767_225_600_000_000, 60_000_000
 
 
@@ -58,6 +58,7 @@ def samples():
     yield "registration.json", record_of(spec)[1]
     for offset, record in enumerate(journal.records):
         yield f"journal-{offset}-{read_record(record)[0].kind}.bin", record
+    yield "piece.bin", write_record(Piece(id="c3" * 16, index=0, pieces=1), journal.records[0])
     yield "snapshot.bin", b"".join(write_blocks(player.blocks()))
     yield (
         "base.bin",

@@ -15,12 +15,12 @@ from f3.processor.codecs.decoder import Decoder
 from f3.processor.codecs.registry import Registry
 from f3.processor.journal.columns import with_origin
 from f3.processor.journal.coverage import first_in_order
+from f3.processor.journal.pieces import append
 from f3.processor.journal.records import Patch, Reread, write_record, write_table
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower
 from f3.processor.kafka.topic_ids import id_of
-from f3.processor.kafka.topics import Topics, is_compacted
-from f3.processor.kafka.writing import write
+from f3.processor.kafka.topics import is_compacted
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 from f3.processor.threads import Background
@@ -68,7 +68,7 @@ class Rereader(Background):
 
     def _reread(self) -> None:
         settings, progress, topic = self._settings, self._progress, self._spec.topic
-        producer, journal = clients.producer(settings, defaults={"compression.type": "lz4"}), Topics(settings).journal
+        producer = clients.producer(settings, defaults={"compression.type": "lz4"})
         decoder, end_offset, missing_until_us = Decoder(self._spec, Registry(settings)), progress.offset, -NEVER
         for partition in range(len(progress.inputs_of.get(topic, ()))):
             if not (end := progress.next_offset(topic, partition)):
@@ -82,7 +82,7 @@ class Rereader(Background):
                         return
                     if is_first:
                         lost_until_us, is_first = first_in_order(table[TIME].to_numpy(), self._spec.grace_us), False
-                    end_offset = write(producer, settings, journal, ((None, one) for one in _patches(topic, table)))
+                    end_offset = append(producer, settings, _patches(topic, table))
             missing_until_us = max(missing_until_us, -NEVER if is_whole else lost_until_us)
         if progress.topic_id(topic) not in ("", id_of(settings, topic)):
             raise F3Error("it has been replaced")
@@ -90,7 +90,7 @@ class Rereader(Background):
             missing_until_us = progress.seen[topic].latest_us
         offsets = {"first_offset": progress.offset, "end_offset": end_offset}
         reread = Reread(topic=topic, fields=self._paths, missing_until_us=missing_until_us, **offsets)
-        write(producer, settings, journal, [(None, write_record(reread))])
+        append(producer, settings, [write_record(reread)])
 
     def _reaches_first_event(self, follower: Follower, partition: int) -> bool:
         """Whether the partition still has the first of its events that the journal has."""

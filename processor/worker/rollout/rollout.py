@@ -21,12 +21,12 @@ from f3.planner.opcodes import NEVER
 from f3.processor import metrics
 from f3.processor.catalogue.follower import CatalogueFollower
 from f3.processor.clock import Clock
+from f3.processor.journal.pieces import append
 from f3.processor.journal.reading import WRITING
 from f3.processor.journal.served import Served
 from f3.processor.kafka import clients
 from f3.processor.kafka.topic_ids import Described
 from f3.processor.kafka.topics import Topics, partition_count
-from f3.processor.kafka.writing import write
 from f3.processor.settings import Settings
 from f3.processor.task.plan_cache import PlanCache
 from f3.processor.task.progress import Progress
@@ -298,7 +298,7 @@ class Rollout(Background):
             changes |= {"deployment": uuid4().hex, "shards": self._shards.partitions, "shards_id": self._shards.id}
         if (warmer := self.warming.finished()) and warmer.state:
             changes |= {"first_offset": warmer.first_offset, "trimmed_until_us": warmer.state.trimmed_until_us}
-        write(self._producer, self._settings, Topics(self._settings).journal, [(None, proposal.record(**changes))])
+        append(self._producer, self._settings, [proposal.record(**changes)])
         self._proposed = served, time.monotonic()
 
     def _partitions_of(self, topic: str) -> int:

@@ -64,10 +64,9 @@ def test_what_would_outgrow_the_state_budget_at_the_topics_rate_is_refused(deplo
     deployment.release(f3.Feature("count", ads.by("ad").window("2d").count()), settings=over)
 
 
-def test_large_features_are_refused_before_a_worker_could_not_start_with_them(deployment):
+def test_a_worker_starts_with_more_large_features_than_one_message_holds(deployment):
     verdicts = deployment.publish(*(blocked(deployment, number) for number in range(55)), deployment.model("blocked0"))
-    refused = [verdict for verdict in verdicts.values() if not verdict.ok]
-    assert 10 < len(refused) < 25 and all("workers cannot start" in verdict.reason for verdict in refused)
+    assert all(verdict.ok for verdict in verdicts.values())
     deployment.release(deployment.spend())
     with serving.Deployment(deployment.settings, deployment.folder) as served:
         served.start()
@@ -76,14 +75,14 @@ def test_large_features_are_refused_before_a_worker_could_not_start_with_them(de
 
 
 def test_neither_a_rollback_nor_an_old_pin_brings_back_what_no_longer_fits(deployment, monkeypatch):
-    monkeypatch.setattr(plan_size, "MAX_COMPRESSED_BYTES", 60_000)
+    monkeypatch.setattr(plan_size, "MAX_UNCOMPRESSED_BYTES", 100_000)
     deployment.release(blocked(deployment, 1, 1000))
     deployment.release(blocked(deployment, 1, 10))
     deployment.release(blocked(deployment, 2, 1000))
-    assert "workers cannot start" in deployment.publish(deployment.model("blocked1@1"))["ranker"].reason
-    with pytest.raises(f3.F3Error, match="workers cannot start"):
+    assert "more than workers can hold" in deployment.publish(deployment.model("blocked1@1"))["ranker"].reason
+    with pytest.raises(f3.F3Error, match="more than workers can hold"):
         rollback(deployment.settings, "blocked1")
     retire(deployment.settings, "blocked2")
     rollback(deployment.settings, "blocked1")
-    with pytest.raises(f3.F3Error, match="workers cannot start"):
+    with pytest.raises(f3.F3Error, match="more than workers can hold"):
         rollback(deployment.settings, "blocked2")
