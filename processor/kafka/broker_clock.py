@@ -1,5 +1,6 @@
 """The time by the broker's clock, so that a worker's own, however wrong, changes nothing."""
 
+import logging
 import time
 from contextlib import suppress
 
@@ -11,6 +12,8 @@ from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
 
 PROBE_EVERY_SECONDS = 10.0
+
+log = logging.getLogger("f3.worker")
 
 
 class BrokerClock(Clock):
@@ -24,9 +27,10 @@ class BrokerClock(Clock):
         self._producer = clients.producer(settings, defaults={"linger.ms": 0, "message.timeout.ms": 10_000})
         self._ahead_us = own.wall_us() - _steady_us()  # Of a clock that does not jump.
         self._probe_at = float("inf") if settings.embedded else 0.0
+        self._is_unstamped = False
 
     def wall_us(self) -> int:
-        return _steady_us() + self._ahead_us
+        return self._own.wall_us() if self._is_unstamped else _steady_us() + self._ahead_us
 
     def monotonic(self) -> float:
         return self._own.monotonic()
@@ -46,6 +50,13 @@ class BrokerClock(Clock):
                 )
                 correct_record_timestamps(self.wall_us())
             if error is None:
+                if kind != TIMESTAMP_LOG_APPEND_TIME and not self._is_unstamped:
+                    log.warning(
+                        "topic %r lacks message.timestamp.type=LogAppendTime, so this worker goes by its machine's "
+                        "clock; keep that right, as with NTP",
+                        self._topic,
+                    )
+                self._is_unstamped = kind != TIMESTAMP_LOG_APPEND_TIME
                 self._probe_at = time.monotonic() + PROBE_EVERY_SECONDS
 
         with suppress(KafkaException, BufferError):

@@ -12,6 +12,7 @@ from f3.artifacts.catalogue.catalogue import record_of
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.gc_pause import gc_paused
 from f3.processor.clock import now_ms
+from f3.processor.kafka.topics import Topics, size_complaint
 from f3.processor.releases.checks.checks import DROPPED, CheckResults, Checks
 from f3.processor.releases.checks.rates import EventRates
 from f3.processor.releases.queue.priority import rank
@@ -205,6 +206,8 @@ class Releaser:
         notes = [*review.notes, *findings.trial.notes]
         notes += [f"it declares {spec.topic!r} anew" for spec in review.registrations if serving.replaces(spec)]
         if review.artifact is None:
+            if too_long := size_complaint(self._settings, Topics(self._settings).artifacts, len(records[-1][1])):
+                raise InvalidArtifact(too_long)
             serving.admit(records, [], self._settings, {})
             verdict = self._verdict(ticket, "unchanged", notes=notes)
         else:

@@ -28,6 +28,7 @@ from f3.processor.worker.ingest.ingester import Ingester
 from f3.processor.worker.lifecycle import Lifecycle, WorkerState
 from f3.processor.worker.monitor.cluster import ClusterMonitor
 from f3.processor.worker.monitor.gauges import announce_plan, measure_state
+from f3.processor.worker.monitor.peers import Peers
 from f3.processor.worker.monitor.reporter import Reporter
 from f3.processor.worker.monitor.trimmer import Trimmer
 from f3.processor.worker.rollout.rollout import Rollout
@@ -61,13 +62,14 @@ class Worker:
         self._news = Event()
         self._shards = Shards(settings, shard_count)
         self._assignment = self._shards.assignment()
+        peers = Peers(settings, self.progress, folder)
         self._transactions = TransactionManager(settings, folder, clock, self._is_out_of_time)
         self._collector = RecordCollector(settings, self._transactions, clock)
         self._vector_topics = VectorTopics(settings)
         shards = Described(self._shards_id, shard_count)
         self._rollout = Rollout(settings, shards, self._vector_topics, self.progress, self._news.set, clock)
-        self._monitor = ClusterMonitor(settings, self.progress, self._vector_topics, clock)
-        self._ingester = Ingester(settings, self.progress, self._monitor, clock, lambda: self._rollout.has_started)
+        self._monitor = ClusterMonitor(settings, peers, self._vector_topics, clock)
+        self._ingester = Ingester(settings, peers, self._monitor, clock, lambda: self._rollout.has_started)
         reporter = Reporter(
             settings,
             folder.identity.worker_id,
@@ -84,6 +86,7 @@ class Worker:
             self._monitor,
             Trimmer(settings, self.progress, self._rollout),
             reporter,
+            peers,
         ]
         self._task: Task | None = None
         self._announced: object = None

@@ -15,7 +15,7 @@ from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.gc_pause import gc_paused
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import Follower
-from f3.processor.kafka.topics import Topics
+from f3.processor.kafka.topics import Topics, size_complaint
 from f3.processor.kafka.writing import write
 from f3.processor.releases.commands.requests import Options, declaration_digest, rejection_of, requests_of
 from f3.processor.releases.queue.election import service_is_active
@@ -129,6 +129,8 @@ class _Submission:
             value = request.model_dump_json().encode()
             if len(value) > MAX_ARTIFACT_BYTES:
                 too_long = f"it is over {MAX_ARTIFACT_BYTES:,} bytes long; split it"
+                yield from self._reject(Problem(name, compiled.places[name], too_long))
+            elif too_long := size_complaint(self._settings, self._topic, len(value)) or "":
                 yield from self._reject(Problem(name, compiled.places[name], too_long))
             else:
                 self._outstanding.add(name)

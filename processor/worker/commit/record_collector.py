@@ -18,10 +18,10 @@ from f3.processor import metrics
 from f3.processor.clock import Clock
 from f3.processor.codecs.vectors.codec import Encoded, encode_in_slices, text_keys
 from f3.processor.journal.micro_batch import MicroBatch
-from f3.processor.kafka.topics import Topics
+from f3.processor.kafka.topics import Topics, record_limits
 from f3.processor.settings import Settings
 from f3.processor.worker.commit.partitioner import partition_keys
-from f3.processor.worker.commit.side_outputs import SideOutput, dead_letters, late_events, unsendable
+from f3.processor.worker.commit.side_outputs import SideOutput, cut_to_fit, dead_letters, late_events, unsendable
 from f3.processor.worker.commit.transaction_manager import TransactionManager
 
 SLICE_BYTES = 1 << 20  # Encoded and sent while it is in the cache.
@@ -35,6 +35,7 @@ class RecordCollector:
 
     def __init__(self, settings: Settings, transactions: TransactionManager, clock: Clock) -> None:
         self._topics, self._transactions, self._clock = Topics(settings), transactions, clock
+        self._limits = record_limits(settings, self._topics.late, self._topics.dead_letters)
         self._counts: Counter[Any] = Counter()
         self._sampled_time_us: int | None = None
 
@@ -65,6 +66,7 @@ class RecordCollector:
             self._send_side_output(self._topics.dead_letters, side_output)
 
     def _send_side_output(self, destination: str, side_output: SideOutput) -> None:
+        side_output = cut_to_fit(side_output, self._limits[destination])
         self._transactions.send(
             destination, [side_output.value], [side_output.key], [ANY_PARTITION], side_output.headers
         )

@@ -46,8 +46,10 @@ class Shards:
 
     def _connect(self) -> Consumer:
         fixed = {"group.id": self.group, "partition.assignment.strategy": "cooperative-sticky"}
-        # A worker that is stuck loses its shards after this long.
-        return clients.consumer(self._settings, fixed, defaults={"max.poll.interval.ms": 60_000})
+        # A worker loses its shards after being stuck for the first, or silent for the second, the least that
+        # brokers allow by default.
+        patience = {"max.poll.interval.ms": 60_000, "session.timeout.ms": 6_000}
+        return clients.consumer(self._settings, fixed, defaults=patience)
 
     def join(self) -> None:
         self.has_joined = True

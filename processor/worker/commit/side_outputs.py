@@ -15,6 +15,7 @@ from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.records import OFFSET, PARTITION
 
 FORMAT_VERSION = "1"
+MAX_REASON_LENGTH = 1000
 REASONS = ("unparseable", "tombstone", "no usable time", "ahead of the clock", "too large", "no key")
 
 
@@ -44,6 +45,20 @@ def unsendable(topic: str, event: pa.Table, reason: str) -> SideOutput:
     """The dead letter for an event whose vector is too large. It has no value: its headers say where that is."""
     (row,) = event.select([PARTITION, OFFSET]).to_pylist()
     return _dead_letter(topic, row, None, None, f"too large: {reason}")
+
+
+def cut_to_fit(side_output: SideOutput, limit: int) -> SideOutput:
+    """Cuts a dead letter's key and value to what its topic takes. A late event loses its fields instead."""
+    key, value, headers, _ = side_output
+    room = limit - sum(len(name) + len(text.encode()) for name, text in headers.items())
+    if len(key or b"") + len(value or b"") <= room:
+        return side_output
+    if "f3.reason" not in headers:
+        return side_output._replace(value=orjson.dumps(orjson.loads(value) | {"fields": {}}))
+    headers = headers | {"f3.reason": headers["f3.reason"][:MAX_REASON_LENGTH] + " (cut to fit this topic)"}
+    room = limit - 8 * MAX_REASON_LENGTH
+    key = key and key[: room // 2]
+    return side_output._replace(key=key, value=value and value[: room - len(key or b"")], headers=headers)
 
 
 def _dead_letter(topic: str, row: dict[str, Any], key: bytes | None, value: bytes | None, reason: str) -> SideOutput:

@@ -19,6 +19,7 @@ from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import await_replies
 from f3.processor.settings import Settings
 from f3.processor.threads import SerialExecutor
+from f3.processor.worker.commit.fencing import transactional_id, was_fenced_by_peer
 from f3.processor.worker.commit.hanging_transactions import StillOpen, make_sure_of_abort
 from f3.processor.worker.commit.shards import Positions
 from f3.processor.worker.state_folder import AbortedTransaction, StateFolder, new_id
@@ -90,8 +91,8 @@ class TransactionManager:
             raise clients.Unreachable(str(clients.failure(self._settings, "abort a transaction", error))) from None
 
     def _start_producer(self) -> Producer:
-        transactional_id = self._topics.group(f"worker.{self._folder.identity.producer_id}")
-        producer = clients.producer(self._settings, {"transactional.id": transactional_id}, defaults=PRODUCING)
+        id = transactional_id(self._settings, self._folder.identity.producer_id)
+        producer = clients.producer(self._settings, {"transactional.id": id}, defaults=PRODUCING)
         try:
             self._retry(lambda: producer.init_transactions(REQUEST_SECONDS))
         except KafkaException as error:
@@ -163,7 +164,9 @@ class TransactionManager:
         except KafkaException as error:
             cause = error.args[0]
             never_asked = cause.retriable() and _unanswered(producer)  # It waits for all records first.
-            if not (never_asked or cause.txn_requires_abort() or cause.code() == KafkaError._FENCED):
+            # A peer can fence it between a commit and the reply, whereas a timeout ends only what is still open.
+            timed_out = cause.code() == KafkaError._FENCED and not self._was_fenced_by_peer()
+            if not (never_asked or cause.txn_requires_abort() or timed_out):
                 self._written, self._must_renew_id = set(), True  # It may have gone through.
             raise
 
@@ -207,8 +210,10 @@ class TransactionManager:
             )
             self._folder.note(aborted=transaction)
         if failure is not None and failure.code() == KafkaError._FENCED:
-            # Too soon for a timeout, so its ids are in use elsewhere, from a copy of the state folder.
-            if self._clock.monotonic() - (self.opened_at or 0) < LEAST_TIMEOUT_SECONDS:
+            is_too_soon_for_timeout = self._clock.monotonic() - (self.opened_at or 0) < LEAST_TIMEOUT_SECONDS
+            if self._was_fenced_by_peer():
+                self._must_renew_id = True  # So that the peer's notice is not taken to explain a later failure.
+            elif is_too_soon_for_timeout:  # Its ids are in use elsewhere, from a copy of the state folder.
                 self._folder.note(worker_id=new_id())
                 self._must_renew_id = True
             self._drop_producer()
@@ -218,6 +223,9 @@ class TransactionManager:
             except KafkaException:
                 self._drop_producer()
         self._reset()
+
+    def _was_fenced_by_peer(self) -> bool:
+        return was_fenced_by_peer(self._settings, self._folder.identity.producer_id)
 
     def _reset(self) -> None:
         self.opened_at = self._failure = None

@@ -17,7 +17,7 @@ from f3.processor.journal.columns import with_origin
 from f3.processor.journal.records import DEAD_SCHEMA, MERGE_TIME, Ingested, write_record, write_table
 from f3.processor.worker.ingest.skew import merge_times_of
 
-# A record is written once it passes the first. With one more addition it is still below Kafka's limit for it.
+# A record is written once it passes the first, so it is at most the two together. Every reader holds it whole.
 FULL_BYTES = 4 << 20
 MAX_ADDITION_BYTES = 10 << 20
 MAX_DEAD_BYTES = 4 << 20  # Of a dead letter's key, and of its value.

@@ -14,6 +14,7 @@ from f3.artifacts.durations import SECOND_US
 from f3.planner.opcodes import NEVER
 from f3.processor.clock import Clock, record_timestamp
 from f3.processor.codecs.registry import Registry, RegistryUnavailable
+from f3.processor.journal.pieces import split
 from f3.processor.journal.reading import WRITING
 from f3.processor.journal.records import Ingested, Part, write_record
 from f3.processor.journal.served import Served
@@ -26,6 +27,7 @@ from f3.processor.worker.ingest.batcher import Batcher, TimesInSeconds
 from f3.processor.worker.ingest.fetcher import MESSAGES_AT_ONCE, Cursor, Fetcher
 from f3.processor.worker.ingest.source_ids import SourceIds
 from f3.processor.worker.monitor.cluster import ClusterMonitor, Input
+from f3.processor.worker.monitor.peers import Peers
 
 MESSAGES_PER_RECORD = 16_384
 MAX_UNCOMPUTED = 49_152  # Back-pressure: messages that are in the journal, but not yet in the state.
@@ -43,19 +45,19 @@ class Ingester(Background):
     def __init__(
         self,
         settings: Settings,
-        progress: Callable[[], Progress],
+        peers: Peers,
         monitor: ClusterMonitor,
         clock: Clock,
         may_read: Callable[[], bool],
     ) -> None:
         super().__init__()
         self._settings, self._topics = settings, Topics(settings)
-        self._progress, self._monitor, self._clock = progress, monitor, clock
+        self._peers, self._progress, self._monitor, self._clock = peers, peers.progress, monitor, clock
         self._may_read = may_read
         self._producer = clients.producer(settings, defaults=WRITING)
         self._registry = Registry(settings)
         self._source_ids = SourceIds(settings, monitor.admin)
-        self._fetcher = Fetcher(settings, progress, self._source_ids, monitor)
+        self._fetcher = Fetcher(settings, peers.progress, self._source_ids, monitor)
         self._cursors = self._fetcher.cursors
         self._batchers: dict[str, Batcher] = {}
         self._served: Served | None = None  # What the batchers were made for.
@@ -78,7 +80,9 @@ class Ingester(Background):
                 self._reconcile(progress)
                 self._was_drained = False
                 if self.uncomputed < MAX_UNCOMPUTED:
-                    self._consume(0.05 if progress.owned.all() and self._cursors else 0.004)
+                    if progress.caught_up:
+                        self._peers.note_ingesting()
+                    self._consume(0.05 if self._peers.is_alone and self._cursors else 0.004)
                 else:
                     time.sleep(0.002)
                 self._write(self._progress())
@@ -234,9 +238,10 @@ class Ingester(Background):
         return all(part.end <= ends.get((topic, part.partition), -1) for part in parts if part.start < part.end)
 
     def _append(self, record: bytes) -> None:
-        self._producer.produce(
-            self._topics.journal, record, partition=0, on_delivery=self._refuse, timestamp=record_timestamp()
-        )
+        for message in split(record):
+            self._producer.produce(
+                self._topics.journal, message, partition=0, on_delivery=self._refuse, timestamp=record_timestamp()
+            )
         self._written_at = time.monotonic()
 
     def _refuse(self, error: KafkaError | None, _: Message) -> None:

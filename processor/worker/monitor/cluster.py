@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
@@ -15,14 +15,16 @@ from f3.processor import metrics
 from f3.processor.kafka import clients
 from f3.processor.kafka.broker_clock import BrokerClock
 from f3.processor.kafka.offsets import list_offsets
-from f3.processor.kafka.topics import Topics, partition_count
+from f3.processor.kafka.topics import Topics, partition_count, replication_complaint
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 from f3.processor.threads import Background
+from f3.processor.worker.monitor.peers import Peers
 from f3.processor.worker.rollout.vector_topics import VectorTopics
 
 EVERY_SECONDS = 1.0
 POSITIONS_EVERY_SECONDS = 0.1
+REPLICATION_EVERY_SECONDS = 60.0
 REQUEST_SECONDS = 2.0
 Input = tuple[str, int]
 
@@ -38,13 +40,11 @@ class Ends:
 
 
 class ClusterMonitor(Background):
-    def __init__(
-        self, settings: Settings, progress: Callable[[], Progress], vector_topics: VectorTopics, clock: BrokerClock
-    ) -> None:
+    def __init__(self, settings: Settings, peers: Peers, vector_topics: VectorTopics, clock: BrokerClock) -> None:
         super().__init__()
         self._clock = clock
         self._settings, self._topics = settings, Topics(settings)
-        self._progress, self._vector_topics = progress, vector_topics
+        self._peers, self._progress, self._vector_topics = peers, peers.progress, vector_topics
         # Others may use it: being asked every second, it soon hears which brokers are there to ask.
         self.admin = clients.admin(settings)
         # It never joins the group, nor waits for a transaction. The admin client's call for the same offsets
@@ -57,6 +57,8 @@ class ClusterMonitor(Background):
         self._positions_read_at = 0  # An offset of the journal.
         self.lag_events = 0
         self.is_broker_up = True
+        self.warnings: tuple[str, ...] = ()  # For `f3 status`.
+        self._check_replication_at = 0.0
         self._unread: dict[str, deque[Ends]] = {}
         self._topic_ids: Mapping[str, tuple[str, ...]] = {}
         self._complaints: dict[str, str] = {}
@@ -106,10 +108,20 @@ class ClusterMonitor(Background):
         self._measure_lag(progress)
         self._read_positions(progress)
         self._clock.probe(REQUEST_SECONDS)
+        if time.monotonic() >= self._check_replication_at:
+            self._check_replication_at = time.monotonic() + REPLICATION_EVERY_SECONDS
+            with suppress(F3Error):  # The next check may be answered.
+                self._check_replication()
+
+    def _check_replication(self) -> None:
+        complaint = replication_complaint(self.admin, self._settings, self._topics.journal, REQUEST_SECONDS)
+        if complaint and complaint not in self.warnings:
+            log.warning("%s", complaint)
+        self.warnings = (complaint,) if complaint else ()
 
     def _read_positions(self, progress: Progress) -> None:
         self._positions_read_at = progress.offset
-        if not progress.owned.all() and not self._settings.embedded:
+        if not self._peers.is_alone and not self._settings.embedded:
             shards = [TopicPartition(self._topics.shards, shard) for shard in range(len(progress.owned))]
             with suppress(KafkaException):
                 found = self._position_reader.committed(shards, timeout=REQUEST_SECONDS)

@@ -20,6 +20,8 @@ from f3.processor.worker.monitor.source_health import SourceHealth
 from f3.processor.worker.rollout.rollout import Rollout
 
 MAX_WARMING_REPORTED = 50_000
+# Compressed, so that a report of so many names fits where messages are capped at 1 MiB.
+REPORTING = {"linger.ms": 0, "message.timeout.ms": 10_000, "compression.type": "zstd"}
 
 
 class Reporter(Background):
@@ -39,7 +41,7 @@ class Reporter(Background):
         self._progress, self._rollout, self._monitor, self._news = progress, rollout, monitor, news
         self._unread, self._clock = unread, clock
         self._health = SourceHealth()
-        self._producer = clients.producer(settings, defaults={"linger.ms": 0, "message.timeout.ms": 10_000})
+        self._producer = clients.producer(settings, defaults=REPORTING)
 
     def stop(self, patience: float = 0.0) -> None:
         self._stopping.set()
@@ -91,7 +93,8 @@ class Reporter(Background):
                 self._health.check(
                     progress, unread, self._monitor.lag_events > 0 or not self._monitor.is_broker_up, now_us
                 )
-            ),
+            )
+            + self._monitor.warnings,
             unread_topics=dict(unread),
             cold={label: one.reason for label, one in islice(cold.items(), MAX_WARMING_REPORTED // 10)},
         )
