@@ -58,6 +58,8 @@ def trim(
     tables = {*tables, *(topic for topic, spec in base.sequencer.specs.items() if spec.key)}
     cut, patches = _choose_cut(settings, base.sequencer.offset, before_us, below, tables, stopping)
     if cut == base.sequencer.offset:
+        if cut:  # The last trim may have failed after writing its base.
+            _delete_below(settings, cut)
         return cut
 
     def surviving(topic: str, parts: list[Events]) -> Events:
@@ -77,16 +79,19 @@ def trim(
     # In this order, so that a crash between two lines leaves a base from which the journal is whole.
     producer, topics = clients.producer(settings, defaults={"compression.type": "zstd"}), Topics(settings)
     write_base(producer, settings, base, uuid4().hex)
-    admin = clients.admin(settings)
-    try:
-        for reply in admin.delete_records(
-            [TopicPartition(topics.journal, 0, cut)], request_timeout=ADMIN_TIMEOUT_SECONDS
-        ).values():
-            reply.result()
-    except KafkaException as error:
-        raise clients.failure(settings, f"trim topic {topics.journal!r}", error) from None
+    _delete_below(settings, cut)
     write(producer, settings, topics.base, [(key, None) for key in base.keys])
     return cut
+
+
+def _delete_below(settings: Settings, cut: int) -> None:
+    admin, journal = clients.admin(settings), Topics(settings).journal
+    try:
+        replies = admin.delete_records([TopicPartition(journal, 0, cut)], request_timeout=ADMIN_TIMEOUT_SECONDS)
+        for reply in replies.values():
+            reply.result()
+    except KafkaException as error:
+        raise clients.failure(settings, f"trim topic {journal!r}", error) from None
 
 
 def _choose_cut(

@@ -20,7 +20,7 @@ def assert_a_fragile_journal_is_reported(settings, folder):
         deployment.until(
             lambda: b"replication 1" in b"".join(r.value() for r in read_all(settings, Topics(settings).status))
         )
-        assert "has replication 1 and min.insync.replicas=1" in cli.run("status").stdout
+        assert "has replication 1 and min.insync.replicas=1" in cli.run("status").stderr
 
 
 def test_topics_are_replicated_whatever_the_default_and_readers_outlast_the_nodes(java, tmp_path):
