@@ -25,13 +25,11 @@ def send(
     as_json: Json = False,
 ) -> None:
     """Replay files into a topic, one JSON message a row: in time order, if a published feature reads the topic."""
-    from f3.processor.offline.readers.files import data_files
     from f3.processor.offline.sending import Sender
 
-    paths = data_files(files)
     sender = Sender(settings, topic, partitions, rate)
     with progress_bars() as stage:
-        warnings = sender.send_files(paths, key, keep_order, stage)
+        warnings = sender.send_files(files, key, keep_order, stage)
     for warning in warnings:
         warn(warning)
     if as_json:

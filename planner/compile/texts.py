@@ -1,11 +1,17 @@
 """Text and calendar work, which Arrow does before the steps run."""
 
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from xxhash import xxh64_intdigest
 
 ARROW_TESTS = {"startswith": "starts_with", "endswith": "ends_with", "contains": "match_substring"}
 ARROW_CALENDAR = {"hour": "hour", "weekday": "day_of_week"}
+# From 2037 on, Arrow runs out of a zone's listed changes, and does not apply the rule that continues them.
+ARROW_ZONES_END_US = 2_114_380_800 * 10**6
+CALENDAR_CYCLE_SECONDS = 146_097 * 86_400  # After 400 years, dates fall on the same weekdays again.
 
 
 def text_code(text: str) -> int:
@@ -21,7 +27,24 @@ def apply_test(values: Any, test: str, argument: str) -> Any:
 
     if test in ARROW_TESTS:
         return getattr(pc, ARROW_TESTS[test])(values, argument)
-    return getattr(pc, ARROW_CALENDAR[test])(pc.cast(values, pa.timestamp("us", argument)))
+    times = pc.cast(values, pa.timestamp("us", argument))
+    parts, micros = getattr(pc, ARROW_CALENDAR[test])(times), times.cast(pa.int64())
+    if argument == "UTC" or (pc.max(micros).as_py() or 0) < ARROW_ZONES_END_US:
+        return parts
+    with suppress(ZoneInfoNotFoundError):  # An offset like +01:00 is no zone, and Arrow is right about it.
+        zone, is_far = ZoneInfo(argument), pc.greater_equal(micros, ARROW_ZONES_END_US).fill_null(False)
+        far = micros.filter(is_far).dictionary_encode()  # Often one time, which stands for never.
+        right = pa.array([_calendar_part(time_us, test, zone) for time_us in far.dictionary.to_pylist()], parts.type)
+        parts = pc.replace_with_mask(parts, is_far, right.take(far.indices))
+    return parts
+
+
+def _calendar_part(time_us: int, part: str, zone: ZoneInfo) -> int:
+    seconds = time_us // 10**6
+    if seconds > 2 * CALENDAR_CYCLE_SECONDS:  # The end of the year 9999 is the year 10000 in some zones.
+        seconds = seconds % CALENDAR_CYCLE_SECONDS + CALENDAR_CYCLE_SECONDS
+    local = datetime.fromtimestamp(seconds, zone)
+    return local.hour if part == "hour" else local.weekday()
 
 
 def constant_test(value: str | int, test: str, argument: str) -> float:

@@ -1,10 +1,9 @@
 """Decodes Kafka messages into events, and gives a reason for each that is a dead letter."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +11,15 @@ from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
 from numpy.typing import NDArray
 
 from f3.artifacts.graph.schema import DELETED, RECORD_TIME, SourceSpec
-from f3.processor.codecs.events.columns import python_values
+from f3.processor.codecs.events.changes import without_envelopes
+from f3.processor.codecs.events.columns import Values, python_values, typed_column
 from f3.processor.codecs.events.limits import MAX_AHEAD_US
-from f3.processor.codecs.events.parsing import Columns, Parser, Rejects, Unreadable, parse_json, paths_read
-from f3.processor.codecs.events.paths import Objects, objects_in
+from f3.processor.codecs.events.parsing import Parser, Rejects, deletion_marks, paths_read, reads_wrapper
+from f3.processor.codecs.events.paths import Objects
 from f3.processor.codecs.events.rows import RawEvents, RowReader
 from f3.processor.codecs.events.values import EPOCH, LATEST_US, MICROSECOND
-from f3.processor.codecs.registry import MAGIC_BYTE, Registry, RegistryUnavailable
+from f3.processor.codecs.keys import key_in
+from f3.processor.codecs.registry import Registry, RegistryUnavailable
 
 if TYPE_CHECKING:
     from f3.processor.codecs.avro.scanner import AvroScanner
@@ -42,7 +43,9 @@ class Decoder:
     def __init__(self, spec: SourceSpec, registry: Registry | None = None) -> None:
         self._spec = spec
         self._registry = registry if spec.encoding == "registry" else None
-        self._parser = Parser(paths_read(spec), self._registry.read if self._registry else None)
+        self._parser = Parser(
+            paths_read(spec), self._registry.read if self._registry else None, not reads_wrapper(spec)
+        )
         self._rows = RowReader(spec)
 
     def decode(self, messages: Sequence[Message], now_us: int) -> Decoded:
@@ -72,7 +75,8 @@ class Decoder:
     def decode_by_rules(self, messages: Sequence[Message], now_us: int) -> Decoded:
         """The same result without the scanner: slower, but it takes any message."""
         payloads = [message.value() for message in messages]
-        columns, rejects = self._parser.parse(payloads)
+        raw = without_envelopes(RawEvents(len(messages), *self._parser.parse(payloads)), self._spec)
+        columns, rejects = dict(raw.columns), raw.rejects
         tombstones = [] if all(payloads) else [at for at, payload in enumerate(payloads) if payload is None]
         if self._spec.key is None:
             rejects |= dict.fromkeys(tombstones, "tombstone: a stream has no rows to delete")
@@ -95,46 +99,44 @@ class Decoder:
 
         return if_scannable(Scanner, self._spec)
 
-    def _fill_keys(self, path: str, messages: Sequence[Message], columns: Columns) -> None:
-        found = Objects(columns.get).find(path)
-        keys = [None] * len(messages) if found is None else python_values(found)
+    def _fill_keys(self, path: str, messages: Sequence[Message], columns: dict[str, Values]) -> None:
         columns[path] = [
-            self._key_of(message, path) if key is None else key for key, message in zip(keys, messages, strict=True)
+            key_in(message.key(), path, self._registry) if key is None else key
+            for key, message in zip(_found(columns, path, len(messages)), messages, strict=True)
         ]
 
-    def _key_of(self, message: Message, path: str) -> Any:
-        """A message key is plain text or, as Kafka Connect writes it, encoded like a value."""
-        raw = message.key()
-        key: object = raw
-        with suppress(Unreadable):
-            if raw and self._registry and raw.startswith(MAGIC_BYTE):
-                key = None
-                key = self._registry.read(raw)
-            elif raw and raw.startswith((b"{", b'"')):
-                key = parse_json(raw)
-        if not isinstance(key, dict):
-            return key
-        found = objects_in([key]).find(path)
-        return None if found is None else found[0]
-
     def _fill_record_times(
-        self, tombstones: list[int], messages: Sequence[Message], columns: Columns, rejects: Rejects
+        self, tombstones: list[int], messages: Sequence[Message], columns: dict[str, Values], rejects: Rejects
     ) -> None:
-        """Gives the record's timestamp to each tombstone and, if the table declares no time, to each row."""
-        if not tombstones and self._spec.time != RECORD_TIME:
+        """Gives the record's timestamp to each deletion with no time and, if the table declares none, to each row."""
+        spec, count = self._spec, len(messages)
+        if tombstones:
+            columns[DELETED] = flags = _found(columns, DELETED, count)
+            for position in tombstones:
+                flags[position] = True
+        deleted, marked = (_true_positions(columns, mark) for mark in deletion_marks(spec))
+        if not deleted and not marked and spec.time != RECORD_TIME:
             return
-        times = columns.setdefault(self._spec.time, [None] * len(messages))
-        untimed = (
-            [at for at, time in enumerate(times) if time is None] if self._spec.time == RECORD_TIME else tombstones
-        )
+        columns[spec.time] = times = _found(columns, spec.time, count)
+        for position in marked:  # Where the database keeps only a deleted row's key, Debezium writes 0 for the rest.
+            if typed_column([times[position]], "time", spec.time_unit)[0][0].value == 0:
+                times[position] = None
+        untimed = [at for at in (range(count) if spec.time == RECORD_TIME else deleted + marked) if times[at] is None]
         for position, time_us in zip(untimed, _record_times_us([messages[at] for at in untimed]).tolist(), strict=True):
             if time_us < 0:
                 rejects.setdefault(position, "no usable time: the record has no timestamp")
             else:
                 times[position] = EPOCH + time_us * MICROSECOND
-        deleted = columns.setdefault(DELETED, [None] * len(messages))
-        for position in tombstones:
-            deleted[position] = True
+
+
+def _found(columns: dict[str, Values], path: str, count: int) -> list[object]:
+    found = Objects(columns.get).find(path)
+    return [None] * count if found is None else python_values(found)
+
+
+def _true_positions(columns: dict[str, Values], path: str) -> list[int]:
+    found = Objects(columns.get).find(path)
+    return [] if found is None else np.flatnonzero(typed_column(found, "bool", "ms")[0].fill_null(False)).tolist()
 
 
 def _record_times_us(messages: Sequence[Message], latest_us: int = LATEST_US) -> NDArray[np.int64]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 MAGIC_BYTE = b"\0"
 PREFIX_BYTES = 5  # The magic byte and a schema id.
+MAX_SCHEMA_ID = 2**31 - 1  # Asked for a larger one, a registry answers as if it were out of order.
 SCHEMA_NOT_FOUND = 40403
 # So that a run of messages with a wrong id costs one request, and a schema registered since is still found.
 UNKNOWN_FOR_SECONDS = 5.0
@@ -51,6 +52,8 @@ class Registry:
         if len(prefix) < PREFIX_BYTES or not prefix.startswith(MAGIC_BYTE):
             raise Unreadable("unparseable: it does not start with a Schema Registry id")
         schema_id, now = int.from_bytes(prefix), time.monotonic()
+        if schema_id > MAX_SCHEMA_ID:
+            raise Unreadable("unparseable: it does not start with a Schema Registry id")
         self._unknown_until = {known: until for known, until in self._unknown_until.items() if until > now}
         if prefix in self._unknown_until or (schemas := self._fetch(schema_id)) is None:
             self._unknown_until.setdefault(prefix, now + UNKNOWN_FOR_SECONDS)

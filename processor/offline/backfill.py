@@ -45,7 +45,8 @@ def backfill(
     """
     if not job.layout.names:
         raise F3Error(f"model {job.model.name!r} has no features; add the files that define them")
-    inputs = data_files([*(path for paths in events.values() for path in paths), *filter(None, [labels_path])])
+    given = [*(path for paths in events.values() for path in paths), *filter(None, [labels_path])]
+    inputs = [file.path for file in data_files(given)]
     check_output(output, inputs)
     reading = listener.stage("Reading", sum(path.stat().st_size for path in inputs))
     labels = None if labels_path is None else Labels(job, labels_path, renames, reading)

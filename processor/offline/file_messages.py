@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 
 from f3.artifacts.errors import F3Error, choose_from
 from f3.artifacts.graph.schema import EPOCH, LATEST_US, MICROSECOND, RECORD_TIME, TIME, SourceSpec
+from f3.processor.codecs.events.changes import without_envelopes
 from f3.processor.codecs.events.columns import TIMESTAMP, typed_column
 from f3.processor.codecs.events.parsing import paths_read
 from f3.processor.codecs.events.paths import Objects, first_not_null
 from f3.processor.codecs.events.rows import RowReader, Rows
 from f3.processor.offline.readers.chunks import InputChunk, places_of
 from f3.processor.offline.readers.conventions import local_kind
-from f3.processor.offline.readers.files import file_chunks, format_of
+from f3.processor.offline.readers.files import file_chunks, input_format
 from f3.processor.offline.readers.findings import EXPECTED, Findings, Tally, letters
-from f3.processor.offline.writers.json_rows import json_rows
+from f3.processor.offline.readers.folders import DataFile
+from f3.processor.offline.writers.json_rows import json_rows, with_members
 from f3.processor.progress_callback import Advance
 
 KEY, VALUE, NUMBER = "key", "value", "number"
@@ -29,9 +31,10 @@ ROWS_AT_ONCE = 8_192  # So many are Python objects at one time.
 class FileMessages:
     """`spec` is the topic's declaration, if it has one, and `key` the field to key messages by."""
 
-    def __init__(self, path: Path, topic: str, spec: SourceSpec | None, key: str | None) -> None:
+    def __init__(self, file: DataFile, topic: str, spec: SourceSpec | None, key: str | None) -> None:
+        self._file, path = file, file.path
         self._path, self._topic, self._key = path, topic, key
-        self._is_json = format_of(path)[0] == "jsonl"
+        self._is_json = input_format(path)[0] == "jsonl"
         # Lines of JSON go as they are, so only their times and keys need to be read.
         only_time: dict[str, object] = {"fields": {}, "id": None, "key": None}
         self._spec = spec.model_copy(update=only_time) if spec and self._is_json else spec
@@ -46,14 +49,18 @@ class FileMessages:
         """
         path, key, is_json = self._path, self._key, self._is_json
         wanted = [*(paths_read(self._spec) if self._spec else ()), *([key] if key and is_json else ())]
-        for chunk in file_chunks(path, wanted, advance, None if is_json else self._spec, keep_all=not is_json):
+        for chunk in file_chunks(self._file, wanted, advance, None if is_json else self._spec, keep_all=not is_json):
             is_first, count = not self._findings.rows, chunk.raw.count
+            if not count and not chunk.skipped and not chunk.names:
+                continue  # An empty part, written with no columns.
             times = self._check(chunk, is_first)
             keys = _keys(path, chunk, key, self._keyless, is_first) if key and count else [None] * count
             for start in range(0, count, ROWS_AT_ONCE):
                 some = slice(start, start + ROWS_AT_ONCE)
                 columns = {name: values[some] for name, values in chunk.raw.columns.items()}
                 payloads = json_rows(columns, len(keys[some])) if chunk.lines is None else chunk.lines[some]
+                if chunk.lines is not None and self._file.partition:
+                    payloads = with_members(payloads, self._file.partition)
                 messages = {KEY: pa.array(keys[some], pa.large_string()), VALUE: pa.array(payloads, pa.large_binary())}
                 yield pa.table(messages | {NUMBER: chunk.numbers[some], TIME: times[some]})
 
@@ -73,6 +80,7 @@ class FileMessages:
         """Notes what a worker would reject, and returns each row's time."""
         spec, rejects, times = self._spec, chunk.raw.rejects, np.full(chunk.raw.count, LATEST_US)
         if spec:
+            chunk = replace(chunk, raw=without_envelopes(chunk.raw, spec))
             raw = self._with_send_time(chunk).raw if spec.time == RECORD_TIME else chunk.raw
             rows = RowReader(spec, quote_values=True).read(raw, self._now_us)
             rejects, times[rows.kept] = rows.rejects, rows.table[TIME].to_numpy()

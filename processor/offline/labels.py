@@ -17,13 +17,13 @@ from f3.processor.codecs.events.columns import TIMESTAMP, Values, arrow_schema, 
 from f3.processor.codecs.events.parsing import paths_read
 from f3.processor.codecs.events.paths import Objects
 from f3.processor.codecs.events.rows import RawEvents, RowReader, Rows
-from f3.processor.codecs.events.values import LATEST_US
+from f3.processor.codecs.events.values import LATEST_US, NULL_WORDS
 from f3.processor.offline.history import SortedEvents
 from f3.processor.offline.job import Job, trigger_fields
 from f3.processor.offline.matching import Matcher, Matches
 from f3.processor.offline.readers.chunks import InputChunk
 from f3.processor.offline.readers.conventions import Conventions, local_kind, spelt_columns
-from f3.processor.offline.readers.files import data_files, file_chunks, format_of
+from f3.processor.offline.readers.files import data_files, file_chunks, input_format
 from f3.processor.offline.readers.findings import MAX_EXAMPLES, Findings
 from f3.processor.progress_callback import Advance
 from f3.processor.task.replay import ROW, LabelledRows, TableInput
@@ -57,7 +57,7 @@ class Labels:
         if self._renames:
             unused = next(iter(self._renames))
             raise F3Error(f"the features read no field {unused!r}; {choose_from(unused, [trigger.time, *sought])}")
-        is_text = all(format_of(file)[0] == "csv" for file in files)
+        is_text = all(input_format(file.path)[0] == "csv" for file in files)
         if is_text:
             whole = _made_plain(path, whole, spec)
             columns = whole.raw.columns
@@ -76,7 +76,8 @@ class Labels:
         _findings(path, whole, replace(rows, absent=set()), present).check(present)
         self.warnings = self._findings.warnings()
         self._events, self._numbers = self._as_events(rows.table, sought), whole.numbers[rows.kept]
-        kept = {name: _kept_column(values, rows.kept, is_text) for name, values in columns.items()}
+        in_paths = {name for file in files for name in file.partition}
+        kept = {name: _kept_column(values, rows.kept, is_text or name in in_paths) for name, values in columns.items()}
         kept |= _decoded_in_place(present, rows.table, columns)
         self._table = pa.table({job.column_name(name): values for name, values in kept.items()})
         self.rows, self.came_in_order = len(self._events), True
@@ -294,10 +295,12 @@ def _kept_column(values: Values, rows: NDArray[np.int64], is_text: bool) -> pa.A
         spelt = (value if value is None or isinstance(value, str) else _json(value) for value in values)
         return pa.array([text and text.encode(errors="replace") for text in spelt], pa.string())
     values = values.take(rows)
-    has_text = is_text and values.type == pa.string() and values.null_count < len(values)
-    for spelling, kind in SPELLINGS.items() if has_text else ():
-        if not pc.match_substring_regex(values, spelling).false_count:
-            return values.cast(kind)
+    if not is_text or values.type != pa.string():
+        return values
+    present = pc.if_else(pc.is_in(pc.utf8_lower(values), pa.array(sorted(NULL_WORDS))), None, values)
+    for spelling, kind in SPELLINGS.items() if present.null_count < len(present) else ():
+        if not pc.match_substring_regex(present, spelling).false_count:
+            return present.cast(kind)
     return values
 
 

@@ -76,7 +76,7 @@ def load_history(
     journal = Topics(settings).journal
     Topics(settings).ensure()
     with TemporaryDirectory() as folder, _Files(spec, Path(folder), until_us) as history:
-        history.add_files(files, stage("Reading", sum(path.stat().st_size for path in data_files(files))))
+        history.add_files(files, stage("Reading", sum(file.path.stat().st_size for file in data_files(files))))
         for warning in history.warnings:
             warn(warning)
         count, from_us = history.count, history.from_us

@@ -15,6 +15,7 @@ from f3.processor.catalogue.follower import read_registration
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic
 from f3.processor.offline.file_messages import KEY, NUMBER, VALUE, FileMessages
+from f3.processor.offline.readers.files import data_files
 from f3.processor.offline.sorting import Sorter
 from f3.processor.progress_callback import Advance, unwatched
 from f3.processor.settings import Settings
@@ -43,10 +44,11 @@ class Sender:
         stage: Callable[[str, int], Advance] = lambda *_: unwatched,
     ) -> list[str]:
         """Sends in time order if the topic is declared. Returns warnings, once the broker has every message."""
-        spec = self._declaration()
+        found = data_files(paths)
+        paths, spec = [file.path for file in found], self._declaration()
         sorts = spec is not None and not keep_order
         advance = stage("Reading" if sorts else "Sending", sum(path.stat().st_size for path in paths))
-        files = [FileMessages(path, self._topic, spec, key) for path in paths]
+        files = [FileMessages(file, self._topic, spec, key) for file in found]
         tables = (
             table.append_column(_FILE, pa.repeat(number, len(table)))
             for number, file in enumerate(files)

@@ -8,6 +8,7 @@ from typing import Any
 import fastavro
 from fastavro.read import LOGICAL_READERS
 
+from f3.processor.codecs.avro.logical_types import lenient
 from f3.processor.codecs.events.limits import MAX_LIST_ITEMS
 from f3.processor.codecs.events.parsing import Unreadable
 
@@ -25,7 +26,11 @@ class AvroReader:
         self.named: dict[str, Any] = {}
         try:
             for text in dict.fromkeys(schemas):
-                self.schema = fastavro.parse_schema(_marked(json.loads(text)), self.named)
+                # fastavro keeps the named types only with a record, and a message's schema may be a union of them.
+                field = {"name": "value", "type": _marked(json.loads(text))}
+                holder = {"type": "record", "name": "F3MessageHolder", "fields": [field]}
+                self._holder: Any = fastavro.parse_schema(holder, self.named)
+            self.schema = self._holder["fields"][0]["type"]
         except Exception as error:
             raise Unreadable(f"unparseable: schema {schema_id} is not valid Avro ({error})") from None
 
@@ -33,9 +38,9 @@ class AvroReader:
         stream = BytesIO(body)
         _reading.allowance = MAX_LIST_ITEMS + len(body)
         try:
-            event = fastavro.schemaless_reader(stream, self.schema)
+            held: Any = fastavro.schemaless_reader(stream, self._holder)
             if stream.tell() == len(body):  # Bytes left over mean that another schema wrote it.
-                return event
+                return held["value"]
         except Unreadable:
             raise
         except Exception:  # fastavro raises whatever a wrong byte leads it into.
@@ -44,18 +49,27 @@ class AvroReader:
 
 
 def _marked(schema: Any) -> Any:
-    """The schema, with EMPTY on each type that takes no bytes."""
+    """The schema, with EMPTY on each type that takes no bytes, and with lenient logical types.
+
+    Defaults are left out: they play no part in reading, yet fastavro refuses mistyped ones that Java lets pass.
+    """
     match schema:
         case "null":
             return {"type": "null", "logicalType": EMPTY}
         case {"type": "record" | "error", "fields": fields} if fields:
-            return schema | {"fields": [field | {"type": _marked(field["type"])} for field in fields]}
+            return lenient(schema) | {
+                "fields": [{"name": each["name"], "type": _marked(each["type"])} for each in fields]
+            }
         case {"type": "null" | "record" | "error"} | {"type": "fixed", "size": 0}:
             return schema | {"logicalType": EMPTY}
         case {"type": "array", "items": items}:
             return schema | {"items": _marked(items)}
         case {"type": "map", "values": values}:
             return schema | {"values": _marked(values)}
+        case {"type": "enum"}:
+            return {name: value for name, value in schema.items() if name != "default"}
+        case {"type": str()}:
+            return lenient(schema)
         case list():  # The choice of a branch takes a byte, so the usual optional field costs nothing more.
             return [branch if branch == "null" else _marked(branch) for branch in schema]
     return schema

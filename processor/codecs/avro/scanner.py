@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.avro import LENIENT, UNIT
 from f3.processor.codecs.avro import kernels as kernels
 from f3.processor.codecs.avro.kernels import END, GIVE_UP
-from f3.processor.codecs.events.cells import OBJECT, SKIPPED
+from f3.processor.codecs.events.cells import EVENT_TIME, OBJECT, SKIPPED, TIME
 from f3.processor.codecs.events.limits import MAX_TEXT_BYTES
 from f3.processor.codecs.events.slots import MAX_BATCH_BYTES, PADDING, Scanned, Slots, Times, Unscannable
 
@@ -21,17 +22,15 @@ if TYPE_CHECKING:  # fastavro is an extra.
 # Of all of a topic's schemas, written out in full. The messages of one that does not fit go the slow way.
 MAX_STEPS = 20_000
 MAX_DEPTH = 16
-# By type and logical type: a step's op and argument. Any other logical type has rules of fastavro's to meet.
-_VALUES = {
-    ("boolean", None): (kernels.BOOLEAN, 0),
-    ("int", None): (kernels.LONG, 0),
-    ("long", None): (kernels.LONG, 0),
-    ("long", "timestamp-millis"): (kernels.TIMESTAMP, 10**6),
-    ("long", "timestamp-micros"): (kernels.TIMESTAMP, 10**3),
-    ("float", None): (kernels.SINGLE, 0),
-    ("double", None): (kernels.DOUBLE, 0),
-    ("string", None): (kernels.STRING, 0),
-    ("bytes", None): (kernels.BYTES, 0),
+# By type: a step's op.
+_OPS = {
+    "boolean": kernels.BOOLEAN,
+    "int": kernels.LONG,
+    "long": kernels.LONG,
+    "float": kernels.SINGLE,
+    "double": kernels.DOUBLE,
+    "string": kernels.STRING,
+    "bytes": kernels.BYTES,
 }
 
 
@@ -123,7 +122,13 @@ class _Program:
             return self._choice([(kernels.JUMP, 0, start) for start in starts])
         schema = self._named.get(schema, {"type": schema}) if isinstance(schema, str) else schema
         kind, _ = self._leaves.get(path, (SKIPPED, 0))
-        match schema["type"], schema.get("logicalType"):
+        logical = schema.get("logicalType")
+        if logical == LENIENT:
+            if kind in (TIME, EVENT_TIME) and UNIT in schema:
+                return self._step(kernels.TIMESTAMP, schema[UNIT], following, path)
+            if kind == SKIPPED and schema["type"] != "record":
+                logical = None
+        match schema["type"], logical:
             case "record", None if kind in (SKIPPED, OBJECT) and _has_plain_names(schema):
                 for field in reversed(schema["fields"]):
                     inner = None if path is None else f"{path}.{field['name']}".removeprefix(".")
@@ -141,8 +146,8 @@ class _Program:
                 return loop
             case "fixed", None if isinstance(schema["size"], int) and 0 < schema["size"] < MAX_BATCH_BYTES:
                 return self._step(kernels.FIXED, schema["size"], following, path)
-            case str() as name, str() | None as logical if (name, logical) in _VALUES:
-                return self._step(*_VALUES[name, logical], following, path)
+            case str() as name, None if name in _OPS:
+                return self._step(_OPS[name], 0, following, path)
         return GIVE_UP
 
     def _cell(self, symbol: str) -> int:

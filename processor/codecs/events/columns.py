@@ -80,8 +80,10 @@ def plain_array(array: pa.Array) -> pa.Array:
     kind = array.type
     if pa.types.is_dictionary(kind):
         return plain_array(array.dictionary).take(array.indices)
-    if pa.types.is_large_string(kind) or pa.types.is_string_view(kind) or pa.types.is_decimal(kind):
+    if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         return array.cast(pa.string())
+    if pa.types.is_decimal(kind):  # A whole one as its digits, as the rules have it. Arrow writes zero like 0E-10.
+        return pc.replace_substring_regex(array.cast(pa.string()), r"^(-?\d+)\.0+$|^(0)E-\d+$", r"\1\2")
     if pa.types.is_floating(kind):
         return array.cast(pa.float64())
     if pa.types.is_integer(kind) and kind != pa.uint64():

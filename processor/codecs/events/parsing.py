@@ -9,10 +9,13 @@ from typing import Any, TypedDict
 import msgspec
 
 from f3.artifacts.graph.schema import DELETED, SourceSpec
+from f3.processor.codecs.events.connect import WRAPPER, is_wrapped, typed_payload
 from f3.processor.codecs.events.limits import MAX_MESSAGE_BYTES
 
 Columns = dict[str, list[Any]]
 Rejects = dict[int, str]  # Why an event cannot be used, by its position.
+MARKED_DELETED = "__deleted"  # As Debezium marks a deletion when it flattens changes into rows.
+ENVELOPE_PATHS = ("op", "before", "after", "source.ts_us", "source.ts_ms", "ts_ms")
 
 
 class Unreadable(Exception):
@@ -43,8 +46,24 @@ _LENIENT = json.JSONDecoder(parse_int=_integer)
 
 def paths_read(spec: SourceSpec) -> list[str]:
     """Everything that is looked up in a source's events."""
-    extras = (spec.id, DELETED if spec.key is not None else None)
-    return list(dict.fromkeys([spec.time, *(path for path in extras if path is not None), *spec.fields]))
+    return list(dict.fromkeys([*row_paths(spec), *(ENVELOPE_PATHS if spec.envelope else ())]))
+
+
+def row_paths(spec: SourceSpec) -> list[str]:
+    """The same, once the events are out of any envelope."""
+    return list(dict.fromkeys([spec.time, *filter(None, [spec.id]), *deletion_marks(spec), *spec.fields]))
+
+
+def deletion_marks(spec: SourceSpec) -> list[str]:
+    """The flags by which a table's row may say that it is deleted."""
+    if spec.key is None:
+        return []
+    return [DELETED, f"payload.{MARKED_DELETED}" if reads_wrapper(spec) else MARKED_DELETED]
+
+
+def reads_wrapper(spec: SourceSpec) -> bool:
+    """Whether the source's own paths go through Kafka Connect's wrapper, which is then left on."""
+    return (spec.key or spec.time).startswith("payload.")
 
 
 def names_holding(paths: Iterable[str]) -> list[str]:
@@ -55,13 +74,20 @@ def names_holding(paths: Iterable[str]) -> list[str]:
 class Parser:
     """Reads the declared parts of documents, and skips the rest without building it.
 
-    `read` takes the place of JSON parsing, and raises Unreadable as `parse_json` does.
+    `read` takes the place of JSON parsing, and raises Unreadable as `parse_json` does. With `unwraps`, the members
+    of the payload in Kafka Connect's wrapper count as the document's own.
     """
 
-    def __init__(self, paths: Iterable[str], read: Callable[[bytes], object] | None = None) -> None:
+    def __init__(
+        self, paths: Iterable[str], read: Callable[[bytes], object] | None = None, unwraps: bool = True
+    ) -> None:
         members = _members(paths)
-        self._names = list(members)
+        self._names, self._unwraps = list(members), unwraps
+        members |= {name: msgspec.Raw for name in WRAPPER if name not in members}  # Only to see if they are there.
         self._attributes = [f"member{number}" for number in range(len(members))]
+        self._schema_of, self._payload_of = (
+            attrgetter(self._attributes[list(members).index(name)]) for name in ("schema", "payload")
+        )
         self._read = read or parse_json
         # msgspec cannot name a struct's field with a character that JSON escapes.
         self._strict = read is None and not re.search(r'["\\\x00-\x1f]', "".join(members))
@@ -87,17 +113,24 @@ class Parser:
                     break
                 except (ValueError, TypeError, RecursionError):
                     pass
-            try:
-                records.append(self._slowly(documents[len(records)]))
-            except Unreadable as reason:
-                rejects[len(records)] = str(reason)
-                records.append(self._record())
+            records.append(self._record_or_reject(documents, len(records), rejects))
+        if self._strict and self._unwraps and any(map(self._schema_of, records)):
+            for position, record in enumerate(records):
+                if self._schema_of(record) and self._payload_of(record) is not None:
+                    records[position] = self._record_or_reject(documents, position, rejects)
         columns = {}
-        for name, attribute in zip(self._names, self._attributes, strict=True):
+        for name, attribute in zip(self._names, self._attributes, strict=False):
             values = list(map(attrgetter(attribute), records))
             if values and (values[0] is not None or any(value is not None for value in values)):
                 columns[name] = values
         return columns, rejects
+
+    def _record_or_reject(self, documents: Sequence[bytes | None], position: int, rejects: Rejects) -> Any:
+        try:
+            return self._slowly(documents[position])
+        except Unreadable as reason:
+            rejects[position] = str(reason)
+            return self._record()
 
     def _decode_if_small(self, document: Any) -> Any:
         if len(document) > MAX_MESSAGE_BYTES:
@@ -112,6 +145,12 @@ class Parser:
         event = self._read(document)
         if not isinstance(event, dict):
             raise Unreadable("unparseable: not an object")
+        if self._unwraps and is_wrapped(event):
+            payload = typed_payload(event["payload"], event["schema"])
+            if payload is None:  # Older converters write a tombstone so.
+                event = {DELETED: True}
+            elif isinstance(payload, dict):
+                event |= payload
         return self._record(*map(event.get, self._names))
 
 

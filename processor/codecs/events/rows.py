@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from f3.artifacts.graph.schema import DELETED, SourceSpec, Type, list_of
+from f3.artifacts.graph.schema import SourceSpec, Type, list_of
 from f3.processor.codecs.events.columns import Misfits, Values, arrow_schema, typed_column
 from f3.processor.codecs.events.limits import MAX_AHEAD_US, MAX_LIST_ITEMS
-from f3.processor.codecs.events.parsing import Rejects
+from f3.processor.codecs.events.parsing import Rejects, deletion_marks
 from f3.processor.codecs.events.paths import NotAnObject, Objects, items_in, objects_in
-from f3.processor.codecs.events.values import EPOCH, MICROSECOND
+from f3.processor.codecs.events.time_units import UNIT_NAMES, likely_unit
+from f3.processor.codecs.events.values import EPOCH, MICROSECOND, UNIT_NS
 
 _TYPE_NAMES = {str: "text", int: "an integer", float: "a float", bool: "a boolean", list: "a list", dict: "an object"}
 
@@ -52,10 +53,10 @@ class RowReader:
             columns.append(fields.column(spec.id, "str"))
         declared = {path: fields.column(path, kind) for path, kind in spec.fields.items()}
         if spec.key is not None:
+            deleted = fields.deleted(deletion_marks(spec), columns[0])
             for position in _null_positions(declared[spec.key]):
-                fields.rejects.setdefault(position, f"no key: {spec.key!r} is missing or of the wrong type")
-            deleted = fields.column(DELETED, "bool").fill_null(False)
-            fields.absent.discard(DELETED)
+                outcome = ", so this deletion removes no row" if deleted[position].as_py() else ""
+                fields.rejects.setdefault(position, f"no key: {spec.key!r} is missing or of the wrong type{outcome}")
             columns.append(deleted)
             if deleted.true_count:
                 declared |= {path: _blanked(declared[path], deleted) for path in declared if path != spec.key}
@@ -91,17 +92,30 @@ class _Fields:
             self.rejects.setdefault(
                 position,
                 f"no usable time: {path!r} is {shown(value) if quote_values else _type_of(value)}, "
-                f"which is neither ISO 8601 nor epoch {self._time_unit} (see time_unit)",
+                f"which is neither ISO 8601 nor epoch {self._time_unit} ({_unit_advice(value, self._time_unit)})",
             )
         for position in _null_positions(times):
             self.rejects.setdefault(position, f"no usable time: {path!r} is missing")
         filled = (times.fill_null(0) if times.null_count else times).to_numpy()
         for position in np.flatnonzero(filled > now_us + MAX_AHEAD_US).tolist():
             when = (EPOCH + int(filled[position]) * MICROSECOND).isoformat() if quote_values else "a time"
+            advice = _unit_advice(int(filled[position]) * 1000 // UNIT_NS[self._time_unit], self._time_unit)
             self.rejects.setdefault(
-                position, f"ahead of the clock: {path!r} is {when}, over a year from now (see time_unit)"
+                position, f"ahead of the clock: {path!r} is {when}, over a year from now ({advice})"
             )
         return times
+
+    def deleted(self, marks: list[str], times: pa.Array) -> pa.Array:
+        """Whether either mark is true. A row whose mark cannot be read is rejected, as it may be meant to be gone."""
+        by_f3, by_debezium = (self.column(mark, "bool").fill_null(False) for mark in marks)
+        for mark in marks:
+            self.absent.discard(mark)
+            for position, _ in self.misfits.pop(mark):
+                self.rejects.setdefault(position, f"not applied: {mark!r} is neither true nor false")
+        if by_debezium.true_count:
+            for position in pc.indices_nonzero(pc.and_(by_debezium, pc.equal(times, 0))).to_pylist():
+                self.rejects.setdefault(position, "no usable time: a deletion at time 0 would remove no row")
+        return pc.or_(by_f3, by_debezium)
 
     def column(self, path: str, kind: Type) -> pa.Array:
         if (name := list_of(path)) is not None:
@@ -155,6 +169,15 @@ def shown(value: object) -> str:
     spelling = reprlib.Repr()
     spelling.maxstring = spelling.maxother = 60
     return spelling.repr(value)
+
+
+def _unit_advice(count: object, time_unit: str) -> str:
+    if isinstance(count, str) and count.isdecimal() and len(count) < 20:
+        count = int(count)
+    unit = likely_unit([count]) if isinstance(count, int | float) and abs(count) < 2**63 else None
+    if unit is None or unit == time_unit:
+        return "see time_unit"
+    return f'it seems to count {UNIT_NAMES[unit]}: see time_unit="{unit}"'
 
 
 def _type_of(value: object) -> str:

@@ -14,6 +14,7 @@ from f3.processor.codecs.events import cells as kernels
 from f3.processor.codecs.events.cells import BIT, TEXT, WORD
 from f3.processor.codecs.events.columns import ARROW_TYPES, arrow_schema, typed_column
 from f3.processor.codecs.events.limits import MAX_AHEAD_US, MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
+from f3.processor.codecs.events.parsing import deletion_marks
 from f3.processor.codecs.events.values import LATEST_US, UNIT_NS
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ _FALSE = pa.scalar(False)
 
 
 class Unscannable(Exception):
-    """The source has lists, or reads one name in two ways."""
+    """The source has lists or an envelope, or reads one name in two ways."""
 
 
 def if_scannable(scanner: Callable[..., T], *arguments: object) -> T | None:
@@ -45,7 +46,12 @@ class Slots:
         self.types = {spec.time: "time", **spec.fields}
         if spec.id is not None and self.types.setdefault(spec.id, "str") not in ("str", "int"):
             raise Unscannable
-        if any(map(list_of, self.types)):
+        if any(map(list_of, self.types)) or spec.envelope:
+            raise Unscannable
+        # Debezium puts its mark on every row, as text. Rows on which it is "false" must stay on the fast path.
+        self._mark = deletion_marks(spec)[-1] if spec.key is not None else None
+        self.paths = list(self.types)  # Those that become columns.
+        if self._mark and self.types.setdefault(self._mark, "str") not in ("str", "bool"):
             raise Unscannable
         # By path: what it is read as, and its slot.
         self.leaves = {path: (_KINDS[kind], slot) for slot, (path, kind) in enumerate(self.types.items())}
@@ -102,7 +108,7 @@ class Slots:
         return arrays
 
     def _table(self, arrays: list[pa.Array | None], latest_us: int) -> tuple[pa.Table, list[int]]:
-        """Also gives the rows whose time is text that must be left to the parser."""
+        """Also gives the rows whose time or deletion mark must be left to the parser."""
         spec, waiting, columns, doubtful = self._spec, iter(arrays), {}, []
         rows = next(len(array) for array in arrays if array is not None)
         for path, kind in self.types.items():
@@ -119,6 +125,8 @@ class Slots:
                 column = (
                     integers.cast(pa.string()) if column is None else pc.coalesce(column, integers.cast(pa.string()))
                 )
+            if path == self._mark and column is not None:
+                doubtful += pc.indices_nonzero(pc.not_equal(column, "false") if kind == "str" else column).to_pylist()
             columns[path] = pa.nulls(rows, ARROW_TYPES[kind]) if column is None else column
         leading = [columns[spec.time].view(pa.int64())]
         if spec.id is not None:

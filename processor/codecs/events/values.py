@@ -4,10 +4,12 @@ Each rule returns the value, or None for null, and raises ValueError for a value
 """
 
 import math
+import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import partial
+from typing import Self
 from uuid import UUID
 
 import numpy as np
@@ -20,10 +22,49 @@ from f3.artifacts.graph.schema import Type
 from f3.processor.codecs.events.limits import MAX_TEXT_BYTES
 
 UNIT_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+DAY_NS = 86_400 * 10**9
+UUID_BYTES = 16
+MAX_DECIMAL_BYTES = 1024
 MAX_EXACT_FLOAT = 2**53  # From here on, a float no longer says which integer was meant.
 # How exports spell a missing number, flag or time. In a text field they stay text: NA is also Namibia.
 NULL_WORDS = frozenset({"", "null", "none", "na", "n/a", "#n/a", "<na>", "nan", "nat", "\\n"})
 BOOL_WORDS = {"true": True, "t": True, "yes": True, "false": False, "f": False, "no": False}
+# Java's ZonedDateTime adds the zone's name to the offset, which alone fixes the time.
+_ZONE_NAME = re.compile(r"(Z|[+-]\d\d:\d\d(?::\d\d)?)\[[^\]]+\]$")
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1b]")  # Those left out serve as spaces and separators.
+
+
+class CountedTime(int):
+    """A time as a count since 1970 of the units that its schema names. To a field of another type it is the count."""
+
+    unit_ns: int
+
+    def __new__(cls, count: int, unit_ns: int) -> Self:
+        time = super().__new__(cls, count)
+        time.unit_ns = unit_ns
+        return time
+
+
+class Undecodable:
+    """Stands for a value that is not what its schema says. It fits no type, so it is counted as a wrong value."""
+
+    def __repr__(self) -> str:
+        return "<not what its schema says>"
+
+
+def scaled_decimal(unscaled: bytes, scale: int) -> Decimal:
+    """A decimal as Avro and Kafka Connect write it. Raises ValueError or ArithmeticError."""
+    if len(unscaled) > MAX_DECIMAL_BYTES:
+        raise ValueError
+    return Decimal(f"{int.from_bytes(unscaled, signed=True)}E{-scale}")
+
+
+def is_text(raw: bytes) -> bool:
+    try:
+        raw.decode()
+    except UnicodeDecodeError:
+        return False
+    return not _CONTROL_BYTE.search(raw)
 
 
 def rule_for(kind: Type, time_unit: str) -> Callable[[object], object]:
@@ -33,7 +74,7 @@ def rule_for(kind: Type, time_unit: str) -> Callable[[object], object]:
 
 
 def as_text(value: object) -> str | None:
-    value = _plain(value)
+    value = plain_value(value)
     if isinstance(value, str):
         text = value
     elif isinstance(value, date):
@@ -48,14 +89,14 @@ def as_text(value: object) -> str | None:
 
 
 def as_int(value: object) -> int | None:
-    whole = _whole_number(_spelt_number(_plain(value)))
+    whole = _whole_number(_spelt_number(plain_value(value)))
     if whole is not None and not -(2**63) <= whole < 2**63:
         raise ValueError
     return whole
 
 
 def as_float(value: object) -> float | None:
-    number = _number(_spelt_number(_plain(value)))
+    number = _number(_spelt_number(plain_value(value)))
     try:
         return None if number is None else float(number)
     except OverflowError:
@@ -63,7 +104,7 @@ def as_float(value: object) -> float | None:
 
 
 def as_bool(value: object) -> bool | None:
-    value = _plain(value)
+    value = plain_value(value)
     if isinstance(value, str):
         value = BOOL_WORDS.get(value.strip().lower(), value)
     if isinstance(value, bool):
@@ -76,13 +117,15 @@ def as_bool(value: object) -> bool | None:
 
 def as_time_us(value: object, unit_ns: int) -> int | None:
     """Microseconds since 1970, rounded down, from ISO 8601 text or a count of units. No zone means UTC."""
-    value = _plain(value)
+    value = plain_value(value)
     if isinstance(value, str) and "-" in value[4:6]:
-        value = datetime.fromisoformat(value.strip().removesuffix(" UTC"))
+        value = datetime.fromisoformat(_ZONE_NAME.sub(r"\1", value.strip().upper().removesuffix(" UTC")))
     if isinstance(value, datetime):
         time_us = ((value if value.tzinfo else value.replace(tzinfo=UTC)) - EPOCH) // MICROSECOND
     elif isinstance(value, date):
         time_us = (value - EPOCH.date()) // MICROSECOND
+    elif isinstance(value, CountedTime):
+        time_us = value * value.unit_ns // 1000
     elif (count := _number(_spelt_number(value))) is None:
         return None
     elif isinstance(count, int):
@@ -95,12 +138,14 @@ def as_time_us(value: object, unit_ns: int) -> int | None:
     return time_us
 
 
-def _plain(value: object) -> object:
+def plain_value(value: object) -> object:
     """What Avro, Parquet and dataframes hold, as JSON would carry it."""
     if value is None or type(value) in (str, int, float):
         return value
     if isinstance(value, bytes):
-        return value.decode()
+        return str(UUID(bytes=value)) if len(value) == UUID_BYTES and not is_text(value) else value.decode()
+    if isinstance(value, Decimal) and value.is_finite() and value.adjusted() < 100 and value == int(value):
+        return str(int(value))  # The key 7.0 is the key 7.
     if isinstance(value, Decimal | UUID):
         return str(value)
     return value.item() if isinstance(value, np.generic) else value

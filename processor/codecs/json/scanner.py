@@ -44,7 +44,7 @@ class Scanner:
     def columns(self, table: pa.Table) -> dict[str, Any] | None:
         """Scanned events as Parser.parse would give them: values by path, without the paths that have none."""
         spec, columns = self._spec, {}
-        for path in self._slots.types:
+        for path in self._slots.paths:
             column = table[TIME if path == spec.time else path if path in spec.fields else ID].combine_chunks()
             if column.null_count < len(column):
                 columns[path] = column.view(TIMESTAMP) if path == spec.time else column

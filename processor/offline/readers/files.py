@@ -1,21 +1,24 @@
 """Files of events, a chunk at a time."""
 
 import csv
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import SourceSpec
 from f3.processor.codecs.events.parsing import names_holding
-from f3.processor.offline.readers.chunks import CHUNK_ROWS, InputChunk, at_least_one, chunk_of, places_of
+from f3.processor.codecs.events.paths import first_not_null
+from f3.processor.offline.readers.chunks import InputChunk, places_of
 from f3.processor.offline.readers.conventions import Conventions, spelt_columns
 from f3.processor.offline.readers.csv_files import csv_chunks
+from f3.processor.offline.readers.folders import DataFile, files_in
 from f3.processor.offline.readers.jsonl_files import jsonl_chunks
+from f3.processor.offline.readers.parquet_files import MAGIC, parquet_chunks
 from f3.processor.progress_callback import Advance, unwatched
 
 Format = Literal["parquet", "csv", "jsonl"]
@@ -39,25 +42,71 @@ def format_of(path: Path) -> tuple[Format, str | None]:
     return kind, compression
 
 
-def data_files(paths: Iterable[Path]) -> list[Path]:
+def input_format(path: Path) -> tuple[Format, str | None]:
+    """By its name or, as Trino, Hive and Firehose write files with no extension, by how it starts."""
+    with suppress(F3Error):
+        return format_of(path)
+    start, compression = _start(path) or b"", COMPRESSIONS.get(path.suffix.lower())
+    if start.startswith(MAGIC) and not compression:
+        return "parquet", None
+    if start.startswith(b'{"') and "." not in (path.stem if compression else path.name):
+        return "jsonl", compression
+    return format_of(path)
+
+
+def _start(path: Path) -> bytes | None:
+    with suppress(OSError, pa.ArrowException), pa.OSFile(str(path)) as file:
+        return bytes(pa.input_stream(file, COMPRESSIONS.get(path.suffix.lower())).read(len(MAGIC)))
+    return None
+
+
+def data_files(paths: Iterable[Path]) -> list[DataFile]:
     """The files, with each folder's in the order of their names. Raises F3Error if one is missing."""
     files = []
     for path in paths:
         if not path.exists():
             raise F3Error(f"{path} does not exist; name a Parquet, CSV or JSON Lines file")
-        found = [path]
-        if path.is_dir():  # Spark and its like leave _SUCCESS and .crc files beside the data.
-            inside = (file for file in sorted(path.rglob("*")) if file.is_file())
-            found = [file for file in inside if all(part[0] not in "._" for part in file.relative_to(path).parts)]
+        found = [DataFile(path)]
+        if path.is_dir():
+            found = [file for file in files_in(path) if not _is_empty_part(file.path)]
             if not found:
                 raise F3Error(f"the folder {path} is empty; name a Parquet, CSV or JSON Lines file")
         for file in found:
-            format_of(file)
+            input_format(file.path)
         files += found
     return files
 
 
+def _is_empty_part(path: Path) -> bool:
+    """A task with no rows leaves a text file of no bytes. A Parquet file of no bytes was cut short."""
+    return FORMATS.get(path.suffix.lower()) != "parquet" and _start(path) == b""
+
+
 def file_chunks(
+    file: DataFile,
+    paths: list[str],
+    advance: Advance = unwatched,
+    spec: SourceSpec | None = None,
+    keep_all: bool = False,
+) -> Generator[InputChunk, None, None]:
+    """The file's chunks, with the fields that its path gives. See `_stored_chunks`."""
+    with closing(_stored_chunks(file.path, paths, advance, spec, keep_all)) as chunks:
+        for chunk in chunks:
+            yield _with_partition(chunk, file, names_holding(paths), keep_all) if file.partition else chunk
+
+
+def _with_partition(chunk: InputChunk, file: DataFile, wanted: list[str], keep_all: bool) -> InputChunk:
+    names, columns = list(file.partition), dict(chunk.raw.columns)
+    for name, place in places_of(wanted, names, file.path, keep_all).items():
+        values = pa.repeat(file.partition[names[place]], chunk.raw.count)
+        if name not in columns:
+            columns[name] = values
+        elif chunk.lines is not None:  # JSON has no columns: a line may lack what another has.
+            columns[name] = first_not_null(columns[name], values)
+    return replace(chunk, raw=replace(chunk.raw, columns=columns), names=list(dict.fromkeys([*chunk.names, *names])))
+
+
+def _stored_chunks(
     path: Path, paths: list[str], advance: Advance = unwatched, spec: SourceSpec | None = None, keep_all: bool = False
 ) -> Generator[InputChunk, None, None]:
     """Reads the columns that may hold the field paths, or all. Advances by the file's bytes.
@@ -65,7 +114,7 @@ def file_chunks(
     Given the source, it reads a CSV file's numbers and times as a spreadsheet wrote them.
     Raises F3Error, perhaps after some chunks, if the file is damaged or one of those is ambiguous.
     """
-    kind, compression = format_of(path)
+    kind, compression = input_format(path)
     wanted = names_holding(paths)
     with ExitStack() as stack:
         handles: list[pa.NativeFile] = []
@@ -76,7 +125,7 @@ def file_chunks(
 
         try:
             if kind == "parquet":
-                yield from _parquet_chunks(path, opened(), wanted, keep_all, advance)
+                yield from parquet_chunks(path, opened(), wanted, keep_all, advance)
                 return
             done = 0
             if kind == "jsonl":
@@ -84,7 +133,7 @@ def file_chunks(
             else:
                 chunks = csv_chunks(path, opened, wanted, keep_all)
                 if spec is not None:
-                    ahead = stack.enter_context(closing(file_chunks(path, paths)))
+                    ahead = stack.enter_context(closing(_stored_chunks(path, paths)))
                     chunks = map(Conventions(path, spelt_columns(spec), spec.time_unit, ahead).applied, chunks)
             for chunk in chunks:
                 advance((position := handles[-1].tell()) - done)
@@ -95,20 +144,3 @@ def file_chunks(
             if "straddl" in cause:
                 cause = "a row is too long, or a quote is never closed"
             raise F3Error(f"cannot read {path}: {cause:.200}; check that it is a whole {kind} file") from None
-
-
-def _parquet_chunks(
-    path: Path, handle: pa.NativeFile, wanted: list[str], keep_all: bool, advance: Advance
-) -> Iterator[InputChunk]:
-    file = pq.ParquetFile(handle, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=1 << 20)
-    schema, done = file.schema_arrow, 0
-    names = schema.names
-    places = places_of(wanted, names, path, keep_all)
-    read = list({names[place] for place in places.values()})
-    rows = max(file.metadata.num_rows, 1)
-    row_bytes = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups)) / rows
-    batch_rows = max(16, min(CHUNK_ROWS, int((16 << 20) / max(row_bytes, 1))))
-    for batch in at_least_one(file.iter_batches(batch_rows, columns=read), schema):
-        yield chunk_of(batch, done + 1, names, places)
-        done += len(batch)
-        advance(handle.size() * len(batch) // rows)

@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from f3.artifacts.errors import F3Error, choose_from
-from f3.artifacts.graph.schema import ID, RECORD_TIME, TIME, SourceSpec, list_of
-from f3.processor.codecs.events.limits import MAX_TEXT_BYTES, SECONDS_ADVICE, seem_to_be_seconds
+from f3.artifacts.graph.schema import ID, RECORD_TIME, SourceSpec, list_of
+from f3.processor.codecs.events.limits import MAX_TEXT_BYTES
 from f3.processor.codecs.events.parsing import names_holding
 from f3.processor.codecs.events.rows import Rows, shown
+from f3.processor.codecs.events.time_units import misread_columns
 from f3.processor.offline.readers.chunks import InputChunk
 from f3.processor.offline.readers.spellings import number_readings
 
@@ -50,7 +52,7 @@ class Findings:
         self._found: set[str] = set()
         self._filled: set[str] = set()
         self._parsed = 0
-        self._in_seconds: list[str] | None = None
+        self._misread: dict[str, str] | None = None
 
     def note_chunk(self, chunk: InputChunk, rejects: dict[int, str]) -> None:
         self._names = self._names or chunk.names
@@ -69,8 +71,8 @@ class Findings:
                     self._local_numbers[path].add(int(chunk.numbers[position]), shown(value))
         self._kinds = _needed(spec)
         self._found |= self._kinds.keys() - rows.absent
-        if len(rows.table) and self._in_seconds is None:
-            self._in_seconds = _in_seconds(rows, spec)
+        if len(rows.table) and self._misread is None:
+            self._misread = misread_columns(rows.table, spec)
         for path in self._kinds.keys() - self._filled - {spec.time}:
             column = rows.table[path if path in spec.fields else ID]
             values = column.combine_chunks().flatten() if list_of(path) else column
@@ -85,11 +87,14 @@ class Findings:
                 "CSV must start with its column names, and JSON Lines hold one object a line"
             )
 
-    def check(self, spec: SourceSpec, hint: str = "") -> None:
+    def missing(self, spec: SourceSpec) -> list[str]:
+        return [path for path in _needed(spec) if path not in self._found]
+
+    def check(self, spec: SourceSpec, hint: str = "", may_lack: Collection[str] = ()) -> None:
         """Raises F3Error if a column is missing or would be misread, or no row can be used."""
         self.check_parsed()
         needed = _needed(spec)
-        missing = [path for path in needed if path not in self._found]
+        missing = [path for path in self.missing(spec) if path not in may_lack]
         if RECORD_TIME in missing:
             raise F3Error(
                 f"the table {spec.topic!r} declares no time, and {self.name} has no Kafka timestamps; add a column "
@@ -101,8 +106,8 @@ class Findings:
             )
         if self.rows and self.skipped.count == self.rows:
             raise F3Error(f"no row of {self.name} can be used ({self.skipped})")
-        if self._in_seconds:
-            raise F3Error(f"{self._in_seconds[0]!r} in {self.name} {SECONDS_ADVICE}")
+        for path, words in (self._misread or {}).items():
+            raise F3Error(f"{path!r} in {self.name} {words}")
         for path, numbers in self._local_numbers.items():
             raise F3Error(
                 f"{path!r} in {self.name} has numbers in a local spelling ({numbers}); save them like -1234.5"
@@ -136,13 +141,6 @@ class Findings:
 
 def _needed(spec: SourceSpec) -> dict[str, str]:
     return {spec.time: "time", **({} if spec.id is None else {spec.id: "str"}), **spec.fields}
-
-
-def _in_seconds(rows: Rows, spec: SourceSpec) -> list[str]:
-    """The times whose first values all seem to be seconds, read as milliseconds."""
-    columns = {spec.time: TIME} | {path: path for path, kind in spec.fields.items() if kind == "time"}
-    plain = {path: rows.table[name] for path, name in columns.items() if not list_of(path)}
-    return [path for path, times in plain.items() if seem_to_be_seconds(times, spec.time_unit)]
 
 
 def _is_local_number(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Arrow, pandas and Polars data, a chunk at a time. Imports neither library."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,47 @@ def frame_chunks(frame: Any, paths: list[str]) -> Iterator[InputChunk]:
         frame = frame.collect()
     if not hasattr(frame, "__arrow_c_stream__") or "pandas" in library:
         raise F3Error(f"the events are a {type(frame).__name__}; give an Arrow table or a pandas or Polars frame")
-    table, done = pa.table(frame), 0
-    places = places_of(wanted, table.column_names, "the data")
-    read = table.select(sorted(set(places.values())))
+    if "polars" in library and hasattr(frame, "columns"):
+        names, index = frame.columns, {}
+        places = places_of(wanted, names, "the data")
+        read = pa.table(_without_wide_integers(frame[:, sorted(set(places.values()))]))
+    else:
+        table = pa.table(frame)
+        index = range_index(table.schema, len(table), wanted)
+        names = [*table.column_names, *index]
+        places = places_of(wanted, names, "the data")
+        read = table.select(sorted({place for place in places.values() if place < table.num_columns}))
+    done = 0
     for batch in at_least_one(iter(read.to_batches(CHUNK_ROWS)), read.schema):
-        yield chunk_of(batch, done, table.column_names, places)
+        yield chunk_of(with_range_index(batch, index, done), done, names, places)
         done += len(batch)
 
 
+def range_index(schema: pa.Schema, rows: int, wanted: list[str]) -> dict[str, range]:
+    """A wanted range index by its name. pandas stores one in Arrow and Parquet as a note, and not as a column."""
+    with suppress(ValueError, TypeError, KeyError):
+        [index] = schema.pandas_metadata["index_columns"]
+        values, name = range(index["start"], index["stop"], index["step"]), str(index["name"])
+        is_wanted = name.casefold() in set(map(str.casefold, wanted)) - set(map(str.casefold, schema.names))
+        if is_wanted and len(values) == rows:  # The note outlives a filter or a slice, and is then wrong.
+            return {name: values}
+    return {}
+
+
+def with_range_index(batch: pa.RecordBatch, index: dict[str, range], rows_before: int) -> pa.RecordBatch:
+    for name, values in index.items():
+        batch = batch.append_column(name, pa.array(values[rows_before : rows_before + len(batch)], pa.int64()))
+    return batch
+
+
+def _without_wide_integers(frame: Any) -> Any:
+    """Arrow has no 128-bit integers, so Polars's go as their digits."""
+    return frame.cast({name: str for name, kind in frame.schema.items() if str(kind) in ("Int128", "UInt128")})
+
+
 def _pandas_chunks(frame: Any, wanted: list[str]) -> Iterator[InputChunk]:
-    if levels := [name for name in frame.index.names if name in wanted and name not in frame.columns]:
+    lacking = {name.casefold() for name in wanted} - {str(name).casefold() for name in frame.columns}
+    if levels := [name for name in frame.index.names if isinstance(name, str) and name.casefold() in lacking]:
         frame = frame.reset_index(levels)
     names = list(map(str, frame.columns))
     places = places_of(wanted, names, "the data")

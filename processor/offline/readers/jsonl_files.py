@@ -12,8 +12,17 @@ import pyarrow as pa
 
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.codecs.events.connect import is_wrapped
 from f3.processor.codecs.events.limits import MAX_MESSAGE_BYTES
-from f3.processor.codecs.events.parsing import Columns, Parser, Rejects, Unreadable, names_holding, parse_json
+from f3.processor.codecs.events.parsing import (
+    Columns,
+    Parser,
+    Rejects,
+    Unreadable,
+    names_holding,
+    parse_json,
+    reads_wrapper,
+)
 from f3.processor.codecs.events.rows import RawEvents
 from f3.processor.codecs.events.values import LATEST_US
 from f3.processor.offline.readers.chunks import InputChunk
@@ -29,7 +38,7 @@ def jsonl_chunks(
     path: Path, stream: pa.NativeFile, paths: list[str] | None, spec: SourceSpec | None = None
 ) -> Iterator[InputChunk]:
     """Rows are numbered by line. Blank lines are no rows. Faster if given the source whose paths these are."""
-    parser, scanner, first_number = Parser(paths or []), None, 1
+    parser, scanner, first_number = Parser(paths or [], unwraps=not (spec and reads_wrapper(spec))), None, 1
     if spec is not None:
         from f3.processor.codecs.events.slots import if_scannable
         from f3.processor.codecs.json.scanner import Scanner  # These load numba.
@@ -93,5 +102,6 @@ def _names_in(lines: list[bytes]) -> list[str]:
     for line in lines:
         with suppress(Unreadable):
             if isinstance(event := parse_json(line), dict):
-                names |= dict.fromkeys(event)
+                payload = event["payload"] if is_wrapped(event) else None
+                names |= dict.fromkeys(payload if isinstance(payload, dict) else event)
     return list(names)

@@ -13,10 +13,11 @@ from confluent_kafka import Message
 from f3.artifacts.catalogue.artifact import FeatureArtifact, ModelArtifact
 from f3.artifacts.dsl.definitions import Feature
 from f3.artifacts.dsl.sources import Source
-from f3.artifacts.graph.schema import TIME, SourceSpec, list_of
+from f3.artifacts.graph.schema import SourceSpec, list_of
 from f3.processor.codecs.decoder import Decoded, Decoder
-from f3.processor.codecs.events.limits import SECONDS_ADVICE, seem_to_be_seconds
+from f3.processor.codecs.events.changes import row_in
 from f3.processor.codecs.events.parsing import parse_json
+from f3.processor.codecs.events.time_units import misread_columns
 from f3.processor.codecs.registry import Registry, RegistryUnavailable
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.releases.checks.absent_fields import PathsSeen
@@ -63,7 +64,7 @@ def warm_up() -> None:
 def _paths_seen(tails: TopicTails, settings: Settings, spec: SourceSpec) -> PathsSeen:
     parse = Registry(settings).read if spec.encoding == "registry" else parse_json
     try:
-        return PathsSeen(tails.of(spec.topic), parse)
+        return PathsSeen(tails.of(spec.topic), lambda message: row_in(parse(message), spec))
     except RegistryUnavailable:  # It answered a moment ago, for the same messages.
         return PathsSeen([], parse)
 
@@ -142,8 +143,7 @@ class _Reading:
         if len(self._dead) > len(table):
             notes.append(f"most recent messages of {topic!r} would be dead letters ({self._commonest})")
         # Made-up times that began at 0 can end there too. Workers see the first events, and so they decide.
-        if seem_to_be_seconds(table[TIME], self._spec.time_unit):
-            notes.append(f"{self._spec.time!r} in {topic!r} {SECONDS_ADVICE}")
+        notes += [f"{path!r} in {topic!r} {words}" for path, words in misread_columns(table, self._spec).items()]
         return notes
 
     @cached_property

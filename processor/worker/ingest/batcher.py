@@ -11,7 +11,7 @@ from f3.artifacts.graph.schema import TIME, SourceSpec
 from f3.processor import metrics
 from f3.processor.clock import Clock
 from f3.processor.codecs.decoder import Decoder
-from f3.processor.codecs.events.limits import SECONDS_ADVICE, seem_to_be_seconds
+from f3.processor.codecs.events.time_units import misread_times
 from f3.processor.codecs.registry import Registry
 from f3.processor.journal.columns import with_origin
 from f3.processor.journal.records import DEAD_SCHEMA, MERGE_TIME, Ingested, write_record, write_table
@@ -49,8 +49,8 @@ class Batcher:
         decoded = self._decoder.decode(messages, self._clock.wall_us())
         table, kept, reasons = decoded.table, decoded.kept, decoded.dead
         if self.may_count_seconds and len(table):
-            if seem_to_be_seconds(table[TIME], self.spec.time_unit):
-                raise TimesInSeconds(f"{self.spec.time!r} {SECONDS_ADVICE}, after retiring what reads the source")
+            if advice := misread_times(table[TIME], self.spec.time_unit):
+                raise TimesInSeconds(f"{self.spec.time!r} {advice}, after retiring what reads the source")
             self.may_count_seconds = False
         if table.get_total_buffer_size() + sum(_size(messages[at]) for at, _ in reasons) > MAX_ADDITION_BYTES:
             if len(messages) > 1:

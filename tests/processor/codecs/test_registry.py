@@ -1,5 +1,6 @@
 """Messages are written by confluent-kafka's own serializer. The registry is a stand-in."""
 
+import io
 import json
 import random
 import uuid
@@ -7,6 +8,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from types import SimpleNamespace
 
+import fastavro
 import pytest
 from confluent_kafka import TIMESTAMP_CREATE_TIME, Message
 from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
@@ -200,3 +202,74 @@ def test_no_reason_quotes_an_avro_message(registry):
     message = avro(registry, record(ts="string"))({"ts": "secret"})
     dead = decoder(registry.url, {})(message, message[:-1], message + b"secret", message[:-1] + b"\xff", b"secret").dead
     assert len(dead) == 5 and "secre" not in str(dead)
+
+
+def written(registry, schema, *values, references=()):
+    """A message of zigzag-encoded values, for schemas that the serializer would refuse."""
+    client, body = SchemaRegistryClient({"url": registry.url}), io.BytesIO()
+    for value in values:
+        fastavro.schemaless_writer(body, {int: "long", str: "string", bytes: "bytes"}[type(value)], value)
+    schema_id = client.register_schema("s", Schema(json.dumps(schema), "AVRO", list(references)))
+    return schema_id.to_bytes(5) + body.getvalue()
+
+
+@pytest.mark.parametrize("fields", [{"n": "int"}, {"n": "int", "tags[]": "str"}], ids=["scanned", "parsed"])
+def test_a_schema_may_be_a_union_of_references(registry, fields):
+    register(registry, "a", json.dumps(record("shop.View", ts="long")), "AVRO")
+    register(registry, "b", json.dumps(record("shop.Sale", n="long", ts="long")), "AVRO")
+    references = [SchemaReference("shop.View", "a", 1), SchemaReference("shop.Sale", "b", 1)]
+    view, sale = (
+        written(registry, ["shop.View", "shop.Sale"], *values, references=references) for values in ((0, 1), (1, 9, 2))
+    )
+    decode = decoder(registry.url, fields)
+    for _ in range(2):
+        assert decode(view, sale).table.select(["$time", "n"]).to_pydict() == {"$time": [1000, 2000], "n": [None, 9]}
+
+
+def test_an_id_that_no_registry_can_have_is_a_dead_letter_without_a_request(registry):
+    registry.failure = 404
+    decoded = decoder(registry.url, {})(b"\0\x80\0\0\0\2", b"\0\xff\xff\xff\xff")
+    assert (len(decoded.dead), registry.requests) == (2, 0)
+
+
+def test_a_java_long_key_is_read_beside_avro_values(registry):
+    tombstone = Message(key=(7).to_bytes(8), timestamp=(TIMESTAMP_CREATE_TIME, 1))
+    assert decoder(registry.url, {"id": "int"}, key="id")(tombstone).table["id"].to_pylist() == [7]
+
+
+def test_mistyped_defaults_and_unfit_logical_values_spoil_no_other_field(registry):
+    schema = record(
+        ts="long",
+        never={"type": "long", "logicalType": "timestamp-millis"},
+        id={"type": "string", "logicalType": "uuid"},
+        price={"type": "bytes", "logicalType": "decimal", "precision": 1, "scale": 2},
+        note=["null", "string"],
+        tier={"type": "enum", "name": "Tier", "symbols": ["gold"], "default": "none"},
+    )
+    for field in schema["fields"]:
+        field["default"] = []
+    message = written(registry, schema, 1, 2**63 - 1, "n/a", b"\x04\xd2", 0, 0)
+    undeclared = decoder(registry.url, {})
+    assert [undeclared(message).kept.tolist() for _ in range(2)] == [[0], [0]]
+    decoded = decoder(registry.url, {"never": "time", "id": "str", "price": "float"})(message)
+    assert (list(decoded.table.to_pylist()[0].values()), decoded.ill_typed) == (
+        [1000, None, "n/a", 12.34],
+        {"never": 1},
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [
+        ({"type": "long", "logicalType": "timestamp-nanos"}, 1767225600 * 10**9),
+        ({"type": "long", "logicalType": "local-timestamp-nanos"}, 1767225600 * 10**9 + 999),
+        ({"type": "long", "connect.name": "io.debezium.time.MicroTimestamp"}, 1767225600 * 10**6),
+        ({"type": "int", "connect.name": "io.debezium.time.Date"}, 20454),
+    ],
+)
+def test_a_time_is_read_in_the_unit_that_its_schema_names_on_both_paths(registry, kind, count):
+    message = written(registry, record(ts=kind, n=kind), count, count)
+    for fields, expected in (({}, []), ({"n": "int"}, [count])):
+        decode = decoder(registry.url, fields)
+        for _ in range(2):
+            assert list(decode(message).table.to_pylist()[0].values()) == [1767225600 * 10**6, *expected]

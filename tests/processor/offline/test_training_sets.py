@@ -136,3 +136,22 @@ def test_decimal_labels_stay_numbers(run):
     assert run(model, rows, labels)["revenue"].to_pylist() == [Decimal("-1.50")]
     assert run(model, rows, labels, output="out.jsonl") == '{"id":"a","revenue":-1.50,"total":1.0}\n'
     assert run(model, rows, labels, output="out.csv").endswith('"a",-1.50,1\n')
+
+
+@pytest.mark.parametrize("kind", [int, str])
+def test_a_decimal_key_in_the_labels_is_the_whole_number(run, kind):
+    source = f3.Source("events", time="ts", fields={"user": kind})
+    model = f3.Model("m", [f3.Feature("n", source.by("user").window("1d").count())], on=source)
+    table = run(model, {"events": [{"ts": 0, "user": 7}]}, [{"ts": HOUR, "user": Decimal("7.0")}])
+    assert (table["user"].to_pylist(), table["n"].to_pylist()) == ([kind(7)], [1])
+
+
+def test_nulls_among_a_csv_columns_numbers_and_the_labels_partitions_stay_numbers(tmp_path):
+    (tmp_path / "events.csv").write_text("id,ts,user,kind,x\na,0,u,k,2\n")
+    (folder := tmp_path / "labels/clicked=1").mkdir(parents=True)
+    (folder / "0.csv").write_text("ts,user,spend,country\n5,u,1.5,NA\n6,u,NA,FR\n")
+    job = local_job(compile_all([f3.Model("m", [TOTAL], on=events)]), None)
+    listener = Listener(lambda *_: lambda _: None, pytest.fail)
+    backfill(job, {"events": [tmp_path / "events.csv"]}, tmp_path / "out.parquet", listener, folder.parent)
+    table = pq.read_table(tmp_path / "out.parquet", columns=["spend", "country", "clicked", "total"])
+    assert list(table.to_pydict().values()) == [[1.5, None], ["NA", "FR"], [1, 1], [2, 2]]

@@ -1,0 +1,47 @@
+"""Finds a table's key in a Kafka message's key, in the forms that serializers and Kafka Connect write."""
+
+import re
+from contextlib import suppress
+
+from f3.processor.codecs.events.connect import is_wrapped, typed_payload
+from f3.processor.codecs.events.parsing import Unreadable, parse_json
+from f3.processor.codecs.events.paths import objects_in
+from f3.processor.codecs.events.values import UUID_BYTES, is_text
+from f3.processor.codecs.registry import MAGIC_BYTE, Registry
+
+JAVA_INTEGER_BYTES = (2, 4, 8)
+# Connect's StringConverter writes a struct as Struct{id=7,region=eu}, and a map without the first word.
+_STRUCT = re.compile(r"(?:Struct)?\{(\w+=.*)\}", re.DOTALL)
+_MEMBER = re.compile(r"(\w+)=(.*?)(?:, ?(?=\w+=)|\Z)", re.DOTALL)
+_ENVELOPES = re.compile(r"^(payload\.)?(after\.)?")
+
+
+def key_in(raw: bytes | None, path: str, registry: Registry | None) -> object:
+    """The value of the key field at `path`, or None if the message key does not show it."""
+    key = None if raw is None else _decoded(raw, registry)
+    if not isinstance(key, dict):
+        return key
+    inner = typed_payload(key["payload"], key.get("schema")) if is_wrapped({"schema": None, **key}) else None
+    for holder in (key, inner):
+        if not isinstance(holder, dict):
+            return holder
+        for name in (path, _ENVELOPES.sub("", path)):  # A path may go through an envelope, which keys lack.
+            if (found := objects_in([holder]).find(name)) is not None and found[0] is not None:
+                return found[0]
+    return None
+
+
+def _decoded(raw: bytes, registry: Registry | None) -> object:
+    if registry and raw.startswith(MAGIC_BYTE):
+        with suppress(Unreadable):
+            return registry.read(raw)
+    if not is_text(raw):
+        if len(raw) in JAVA_INTEGER_BYTES:
+            return int.from_bytes(raw, signed=True)
+        # As text, any other bytes would name a row that does not exist, and their tombstone would pass unseen.
+        return raw if len(raw) == UUID_BYTES else None
+    if raw.startswith((b"{", b'"')):
+        with suppress(Unreadable):
+            return parse_json(raw)
+    text = raw.decode()
+    return dict(_MEMBER.findall(struct[1])) if (struct := _STRUCT.fullmatch(text)) else text
