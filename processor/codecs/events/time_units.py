@@ -44,7 +44,7 @@ def misread_times(times: pa.ChunkedArray, time_unit: str, may_count_days: bool =
     if not first or max(first) > LIKELY_FROM_US:
         return None
     counts = [time_us * 1000 // UNIT_NS[time_unit] for time_us in first]
-    round_us = SECOND_US if max(first) < 60 * SECOND_US else 60 * SECOND_US
+    round_us = SECOND_US if max(first) < DAY_US else 60 * SECOND_US
     are_days = may_count_days and 1_000 < max(map(abs, counts)) < MAX_DAY_NUMBER
     if (are_days or all(map(_spells_a_date, counts))) and any(time_us % round_us for time_us in first):
         return (
