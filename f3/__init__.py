@@ -10,20 +10,28 @@ if TYPE_CHECKING:
     from f3.artifacts.dsl.functions import hash as hash
     from f3.artifacts.dsl.functions import smoothed_rate as smoothed_rate
     from f3.artifacts.dsl.functions import when as when
+    from f3.artifacts.dsl.sources import Request as Request
     from f3.artifacts.dsl.sources import Source as Source
     from f3.artifacts.dsl.sources import Table as Table
     from f3.artifacts.errors import F3Error as F3Error
     from f3.processor.codecs.vectors.batch import VectorBatch as VectorBatch
     from f3.processor.consumer.reader import Reader as Reader
     from f3.processor.offline.compute import compute as compute
+    from f3.processor.serving.client import AsyncClient as AsyncClient
+    from f3.processor.serving.client import Client as Client
+    from f3.processor.serving.online import Online as Online
 
 # Loaded on first use, so that a reader pays for no kernels and the command line starts quickly.
 _HOMES = {
+    "AsyncClient": "f3.processor.serving.client",
+    "Client": "f3.processor.serving.client",
     "Expr": "f3.artifacts.dsl.expression",
     "F3Error": "f3.artifacts.errors",
     "Feature": "f3.artifacts.dsl.definitions",
     "Model": "f3.artifacts.dsl.definitions",
+    "Online": "f3.processor.serving.online",
     "Reader": "f3.processor.consumer.reader",
+    "Request": "f3.artifacts.dsl.sources",
     "Source": "f3.artifacts.dsl.sources",
     "Table": "f3.artifacts.dsl.sources",
     "VectorBatch": "f3.processor.codecs.vectors.batch",

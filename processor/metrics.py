@@ -48,6 +48,18 @@ RESTORING = Gauge("f3_restoring", "1 while the worker rebuilds its state")
 TRIM_FAILING = Gauge("f3_trim_failing", "1 while this worker's last attempt to trim the journal has failed")
 BROKER_UP = Gauge("f3_broker_up", "0 while Kafka does not answer the worker")
 
+# Servers. Add these up, but take the maximum of the lag.
+REQUEST_SECONDS = Histogram(
+    "f3_request_seconds",
+    "From the start of a call for features to its reply",
+    ["model"],
+    buckets=(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 1),
+)
+REFUSED = Counter("f3_refused_requests", "Calls that got an error, by HTTP status", ["status"])
+ILL_TYPED_REQUESTS = Counter("f3_ill_typed_requests", "Calls with a value of the wrong type", ["model", "field"])
+SERVER_LAG = Gauge("f3_server_lag_seconds", "How long ago the oldest event came that this server may lack")
+UNLOGGED = Counter("f3_unlogged_requests", "Answers that could not be written to their vector topic", ["model"])
+
 RELEASES = Counter("f3_releases", "Releases that this service decided", ["verdict"])
 QUEUE_LENGTH = Gauge("f3_release_queue_length", "Releases that wait for a verdict")
 QUEUE_AGE = Gauge("f3_release_queue_age_seconds", "How long the oldest of them has waited")

@@ -13,7 +13,7 @@ from f3.artifacts.catalogue.signature import Signature, requirements_of
 from f3.artifacts.errors import InvalidArtifact
 from f3.artifacts.graph.nodes import Node, digest, inputs_first
 from f3.artifacts.graph.raw_ids import check_fits_a_vector
-from f3.artifacts.graph.schema import FieldPath, Record, SourceSpec, Topic, Type, checked, list_of
+from f3.artifacts.graph.schema import FieldPath, Record, SourceSpec, Topic, Type, checked, list_of, no_window_over
 from f3.artifacts.graph.serialization import MAX_NODES, Graph
 
 FORMAT_VERSION = 1
@@ -106,6 +106,8 @@ class _Artifact(Record):
                 raise InvalidArtifact(f"it reads {path or 'events'!r} of {topic!r}, which it does not declare so")
         for node in nodes:
             if node.op in ("window", "row"):
+                if specs[node.params.topic].is_request:
+                    raise InvalidArtifact(no_window_over(specs[node.params.topic]))
                 key = specs[node.params.topic].key
                 if key != (node.params.keys[0][0] if node.op == "row" else None):
                     raise InvalidArtifact(f"{node.params.topic!r} is read as both a table and a stream of events")

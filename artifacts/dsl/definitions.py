@@ -124,7 +124,7 @@ class Model(_Definition[ModelArtifact]):
     ) -> None:
         def build() -> ModelArtifact:
             if not isinstance(on, Source):
-                raise InvalidArtifact("on= takes the Source whose events trigger the model")
+                raise InvalidArtifact("on= takes the Source whose events trigger the model, or a Request")
             spec = on._spec
             condition = Expr(()) if where is None else as_condition(where)
             keys, carried = _paths(spec, key), _paths(spec, carry)

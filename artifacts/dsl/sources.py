@@ -10,7 +10,16 @@ from f3.artifacts.dsl.windows import Filtered, Keyed
 from f3.artifacts.durations import Duration, parse_duration
 from f3.artifacts.errors import InvalidArtifact, choose_from
 from f3.artifacts.graph.checking import make_node
-from f3.artifacts.graph.schema import EPOCH, MICROSECOND, RECORD_TIME, SourceSpec, Type, checked, list_of
+from f3.artifacts.graph.schema import (
+    EPOCH,
+    MICROSECOND,
+    RECORD_TIME,
+    SourceSpec,
+    Type,
+    checked,
+    list_of,
+    no_window_over,
+)
 
 MAX_FIELD_NESTING = 16
 TYPES: dict[Any, Type] = {str: "str", int: "int", float: "float", bool: "bool", datetime: "time"}
@@ -147,6 +156,28 @@ class Source(_Declared):
 
     def _all(self) -> Filtered:
         return Filtered(self._spec, Expr((TRUE,), (self._spec,)))
+
+
+class Request(Source):
+    """What a service sends when it asks for a model's features. It has no topic, and is not stored.
+
+    Its time is the moment of asking, unless it has the field `time`.
+    """
+
+    @forgiving_init
+    def __init__(
+        self,
+        name: str,
+        *,
+        fields: Mapping[str, Any],
+        time: str = "ts",
+        id: str | None = None,
+        time_unit: TimeUnit = "ms",
+    ) -> None:
+        _Declared.__init__(self, fields, "0s", "0s", topic=name, time=time, id=id, time_unit=time_unit, is_request=True)
+
+    def _all(self) -> Filtered:
+        raise InvalidArtifact(no_window_over(self._spec))
 
 
 class Table(_Declared):

@@ -60,6 +60,8 @@ class SourceSpec(Record):
     grace_us: Microseconds = HOUR_US
     wait_us: Microseconds = 0
     since_us: Instant | None = Field(default=None, exclude_if=lambda since_us: since_us is None)
+    # Its "topic" is only a name: its events are requests, which no worker reads and nothing stores.
+    is_request: bool = Field(default=False, exclude_if=lambda is_request: not is_request)
     fields: dict[FieldPath, Type] = Field(max_length=MAX_FIELDS)
 
     @model_validator(mode="after")
@@ -70,6 +72,8 @@ class SourceSpec(Record):
             raise ValueError(f"declare the key {self.key!r} in fields, as str or int")
         if self.time == RECORD_TIME and self.key is None:
             raise ValueError("only a Table can use the record's timestamp; name the field with the event's time")
+        if self.is_request and self.key is not None:
+            raise ValueError("a request cannot be a table")
         if self.wait_us > self.grace_us:
             raise ValueError("wait is longer than grace; events that are worth waiting for are not late")
         if self.time in self.fields:
@@ -87,6 +91,8 @@ class SourceSpec(Record):
         """This declaration with the other's new fields and `since`. Raises InvalidArtifact where the two disagree."""
         if other is self:
             return self
+        if self.is_request != other.is_request:
+            raise InvalidArtifact(f"{self.topic!r} names both a Request and a topic; give the Request another name")
         for setting in ("time", "time_unit", "id", "key", "encoding", "envelope", "grace_us", "wait_us"):
             ours, theirs = getattr(self, setting), getattr(other, setting)
             if ours != theirs:
@@ -118,6 +124,10 @@ class SourceSpec(Record):
                 "declare it the same way, or leave it out"
             )
         return self.since_us
+
+
+def no_window_over(request: SourceSpec) -> str:
+    return f"{request.topic!r} is a Request, which is not stored; take the window over a Source, by the same key"
 
 
 def list_of(path: str) -> str | None:

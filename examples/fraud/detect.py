@@ -31,14 +31,21 @@ def simulate(seed=1):
     )
 
 
+def inputs(vectors):
+    return np.column_stack([*(vectors[feature.name] for feature in features), np.ones(len(vectors))])
+
+
+def fit(vectors):
+    """A weight for each feature and then a constant, from the first 40 days."""
+    known = vectors["TX_DATETIME"].to_numpy() < START + 40 * DAY
+    return np.linalg.lstsq(inputs(vectors)[known], vectors["TX_FRAUD"].to_numpy()[known])[0]
+
+
 def main():
     vectors = f3.compute(fraud, simulate())
-    values = np.column_stack([*(vectors[feature.name] for feature in features), np.ones(len(vectors))])
-    is_fraud, times = vectors["TX_FRAUD"].to_numpy(), vectors["TX_DATETIME"].to_numpy()
-    # A week lies between them, as the labels of that week would not be known yet.
-    known, later = times < START + 40 * DAY, times >= START + 47 * DAY
-    weights = np.linalg.lstsq(values[known], is_fraud[known])[0]
-    riskiest = np.argsort(-values[later] @ weights)[:100]
+    # A week is left out, as its labels would not be known yet.
+    is_fraud, later = vectors["TX_FRAUD"].to_numpy(), vectors["TX_DATETIME"].to_numpy() >= START + 47 * DAY
+    riskiest = np.argsort(-inputs(vectors)[later] @ fit(vectors))[:100]
     print(f"Fraud among all payments: {is_fraud[later].mean():.0%}")
     print(f"Fraud among the 100 with the highest scores: {is_fraud[later][riskiest].mean():.0%}")
 

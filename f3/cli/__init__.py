@@ -18,6 +18,7 @@ COMMANDS: list[str] = [
     "explain.check",
     "explain.explain",
     "worker.worker",
+    "serve.serve",
     "publish.publish",
     "publish.promote",
     "publish.release",

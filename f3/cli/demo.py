@@ -72,6 +72,7 @@ def demo() -> None:
         _watch(tour, lambda names: ADDED in names)
         tour.stop_stream()
         _show_sharing(compiled)
+        _show_request(tour)
         _show_burst(tour)
     print("\nNext, your own features on real Kafka: docs/tutorial.md and f3 --help.")
 
@@ -132,10 +133,19 @@ def _show_sharing(compiled: "Compiled") -> None:
     print_savings(sharing)
 
 
+def _show_request(tour: "Tour") -> None:
+    _heading("5. A ranker asks for a user's features, inside its own process")
+    request = {"user_id": USER, "type": "impression"}
+    print(f'    f3.Online("ranker").features({request})\n')
+    answer, seconds = tour.ask(request)
+    print("  ".join(f"{name}={value:.4g}" for name, value in zip(answer.names, answer.values[0], strict=True)))
+    print(f"Answered in {seconds * 1e6:.0f} microseconds. f3 serve gives the same over HTTP.")
+
+
 def _show_burst(tour: "Tour") -> None:
     from f3.processor.demo.tour import BURST
 
-    _heading(f"5. A burst of {BURST:,} events")
+    _heading(f"6. A burst of {BURST:,} events")
     seconds, sent = tour.burst(), tour.traffic.sent
     print(f"Made, served and read back in {seconds:.2f} s, all in one process:")
     print(f"{BURST / seconds:,.0f} events a second. docs/performance.md has a worker's own rate.")

@@ -1,7 +1,7 @@
 """A feature set becomes one flat plan, by a list of passes that need no broker and no clock."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 
@@ -100,6 +100,16 @@ def build_plan(
     passes = [_plan_pass(*trigger, outputs, stores, column_groups) for trigger, outputs in triggers.items()]
     sources = dict(sorted(feature_set.sources.items()))
     return Plan(sources, stores, _plan_inputs(sources, stores, passes), passes, shard_key)
+
+
+def for_requests(plan: Plan) -> Plan:
+    """The same stores, with a pass for each model, so that a request computes only its own. None has a `where`."""
+    passes = [
+        _plan_pass(one.topic, one.each, None, [replace(output, shard=None)], plan.stores, 1)
+        for one in plan.passes
+        for output in one.outputs
+    ]
+    return replace(plan, passes=passes, inputs_by_topic=_plan_inputs(plan.sources, plan.stores, []))
 
 
 @lru_cache(maxsize=1 << 17)

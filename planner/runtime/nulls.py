@@ -24,6 +24,11 @@ class NullMask:
                 self._warm_from[reads] = np.maximum(self._warm_from[reads], spec.since_us)
 
     @cached_property
+    def warm_from_us(self) -> int:
+        """The time from which no gap makes a value null."""
+        return int(self._warm_from.max(initial=-NEVER))
+
+    @cached_property
     def _reaches(self) -> dict[str, np.ndarray]:
         return exact_reaches(self._plan.needs, self._plan.width)
 

@@ -77,7 +77,21 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
 def kernel(function: F) -> F:
     """Compiles a loop that Python calls. The machine code is cached on disk, if there is a folder to write to."""
-    dispatcher: Any = numba.njit(**_OPTIONS)(function)
+    return _cached(function, _OPTIONS)
+
+
+def brief_kernel(function: F) -> F:
+    """A kernel that keeps the GIL, since getting that back can take a hundred times as long as it runs."""
+    return _cached(function, _OPTIONS | {"nogil": False})
+
+
+def entry_point(function: F, *arguments: Any) -> F:
+    """A kernel's machine code for arguments like these. A call to it checks no types, which saves microseconds."""
+    return cast(F, cast(Any, function).compile(tuple(map(numba.typeof, arguments))))
+
+
+def _cached(function: F, options: dict[str, Any]) -> F:
+    dispatcher: Any = numba.njit(**options)(function)
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
         dispatcher._cache = _Cache(function)

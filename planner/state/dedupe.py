@@ -10,7 +10,7 @@ from f3.planner.batches import Flags, Ints
 from f3.planner.opcodes import NEVER, NULL
 from f3.planner.simd.arrays import used_up, zeroed
 from f3.planner.simd.arrow_columns import column_of, fill_codes
-from f3.planner.state.id_table import EMPTY, MARK, copy_entries, note_ids
+from f3.planner.state.id_table import EMPTY, MARK, copy_entries, has_id, note_ids
 
 MAX_LOAD = 0.8
 ODD_MULTIPLIER = 0x2545_F491_4F6C_DD1D  # Spreads a time over all the bits of a code.
@@ -56,6 +56,10 @@ class SeenIds:
             self._noted_since_copy.append(slots[slots >= 0])
         flags: Flags = slots != -1
         return flags
+
+    def has(self, code: int, time_us: int) -> bool:
+        """Whether an event with this id would be a duplicate. Remembers nothing."""
+        return code != NULL and has_id(self._table, code, time_us, self._spec.grace_us)
 
     def expire(self, before_us: int) -> None:
         """Events before this time no longer matter. Their ids go when the table is next full."""

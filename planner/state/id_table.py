@@ -7,7 +7,7 @@ import numpy as np
 from f3.planner.opcodes import NULL
 from f3.planner.simd.hashing import mix
 from f3.planner.simd.intrinsics import prefetch
-from f3.planner.simd.jit import inline, kernel, wide
+from f3.planner.simd.jit import brief_kernel, inline, kernel, wide
 from f3.planner.state.keys import LOOKAHEAD
 
 MARK, TIME = range(2)
@@ -36,6 +36,22 @@ def _search(table: Any, mark: int, time: int, grace: int) -> Any:
     return slot
 
 
+@inline
+def _is_in_next_epoch(table: Any, code: int, time: int, epoch: int, grace: int) -> Any:
+    """Whether the id was noted just across the nearer edge of its epoch."""
+    length = GRACES_PER_EPOCH * (grace + 1)
+    neighbour = epoch - 1 if time - grace < epoch * length else epoch + (time + grace >= (epoch + 1) * length)
+    return neighbour != epoch and table[_search(table, _mark(code, neighbour), time, grace), MARK] != EMPTY
+
+
+@brief_kernel
+def has_id(table: Any, code: int, time: int, grace: int) -> Any:
+    """Whether an event with this id and time would be a duplicate."""
+    epoch = time // (GRACES_PER_EPOCH * (grace + 1))
+    slot = _search(table, _mark(code, epoch), time, grace)
+    return table[slot, MARK] != EMPTY or _is_in_next_epoch(table, code, time, epoch, grace)
+
+
 @kernel
 def note_ids(table: Any, codes: Any, times: Any, grace: int, marks: Any, slots: Any) -> None:
     """Sets each row's slot: where it was noted, -1 for a duplicate, or -2 if it has no id."""
@@ -50,12 +66,9 @@ def note_ids(table: Any, codes: Any, times: Any, grace: int, marks: Any, slots: 
         prefetch(table, 2 * _home(table, marks[min(row + LOOKAHEAD, len(codes) - 1)]))
         time, epoch = times[row], slots[row]
         slot = _search(table, marks[row], time, grace)
-        neighbour = epoch - 1 if time - grace < epoch * length else epoch + (time + grace >= (epoch + 1) * length)
         if codes[row] == NULL:
             slots[row] = -2
-        elif table[slot, MARK] != EMPTY or (
-            neighbour != epoch and table[_search(table, _mark(codes[row], neighbour), time, grace), MARK] != EMPTY
-        ):
+        elif table[slot, MARK] != EMPTY or _is_in_next_epoch(table, codes[row], time, epoch, grace):
             slots[row] = -1
         else:
             table[slot, MARK], table[slot, TIME], slots[row] = marks[row], time, slot

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -123,6 +123,19 @@ class Store:
             if visit == len(visits):
                 return
             log.grow()
+
+    def view_range(self, views: Sequence[View]) -> tuple[int, int]:
+        """How a probe names these views, which were set one after another."""
+        first = self._views.index_of[id(views[0])]
+        return first, first + len(views)
+
+    def arrays_for_requests(self) -> tuple[Any, ...]:
+        """What the kernels of requests.py take first. They are good until the store next changes."""
+        log, views = self.log, self._views
+        log.expect(1)  # A tally holds a request's own value for a moment.
+        if self.key.kind == "totals":
+            return log.btrees, views.totals_arrays(self._tiles, self.buckets, log), views.described, views.blanks
+        return log.btrees, views.series_arrays(log.tallies, log.trie_nodes), views.described, views.blanks
 
     def pieces(self, terms: Sequence[Term], before_seq: int, codes: Ints | None = None) -> Iterator[tuple[Ints, Ints]]:
         """Rows for `put_back`: their keys, and a matrix of their times, sequence numbers and these terms."""

@@ -28,6 +28,7 @@ class Views:
 
     def __init__(self, views: Sequence[View], column_of: Mapping[Term, int]) -> None:
         self.tallied: list[Reach] = []
+        self.index_of = {id(view): index for index, view in enumerate(views)}
         described, tiles, questions, blanks = [], list[int](), list[Any](), list[float]()
         for before, view in zip([None, *views], views, strict=False):
             items: list[Any] = tiles if view.tiles else questions

@@ -1,7 +1,9 @@
 """The demo's deployment: an embedded cluster, a real worker and a stream of events, all in this process."""
 
+import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -20,6 +22,7 @@ from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic
 from f3.processor.releases.commands.publishing import publish
 from f3.processor.releases.records import Verdict
+from f3.processor.serving.online import Online
 from f3.processor.settings import Settings
 from f3.processor.worker.state_folder import StateFolder
 from f3.processor.worker.worker import Worker
@@ -27,6 +30,7 @@ from f3.processor.worker.worker import Worker
 TOPIC, MODEL = "ad-events", "ranker"
 USERS, ADS = 200, 50
 RATE = 2_000
+TIMED_REQUESTS = 1_000
 # The embedded cluster silently drops all but a partition's last 5 MiB, and the journal is one partition.
 MAX_STREAMED, BURST = 30_000, 40_000
 PATIENCE_SECONDS = 180  # A slow machine compiles kernels for a minute.
@@ -86,6 +90,12 @@ class Tour:
         self._stop_streaming.set()
         self._running.pop().result()
         self.catch_up()
+
+    def ask(self, request: dict[str, str]) -> tuple[VectorBatch, float]:
+        """The answer to a request, and the median seconds that it takes."""
+        with Online(MODEL, settings=self.settings, timeout=PATIENCE_SECONDS) as online:
+            seconds = timeit.repeat(lambda: online.features(request), number=1, repeat=TIMED_REQUESTS)
+            return online.features(request), statistics.median(seconds)
 
     def burst(self) -> float:
         """Sends events as fast as it can, and returns the seconds until their last vector has been read."""

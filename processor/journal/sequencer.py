@@ -307,10 +307,10 @@ class Sequencer:
         if released.late.any():
             pending.late.append(seqs[released.late])
         if passed := [t for t in self.merge.group_of[topic] if expiry_us.get(t, -NEVER) > released.oldest_us]:
-            expired = {t: Expired(expiry_us[t], self._earliest_us(t)) for t in passed}
+            expired = {t: Expired(expiry_us[t], self.earliest_us(t)) for t in passed}
             pending.late_spans.append(LateSpan(self.seq - len(seqs), self.seq, expired))
 
-    def _earliest_us(self, topic: str) -> int:
+    def earliest_us(self, topic: str) -> int:
         loaded = (load.from_us for load in self.served.activation.loads if load.topic == topic)
         return min([_first_us(self.seen.get(topic)), *loaded])
 

@@ -123,7 +123,7 @@ class State:
         """Takes a deduplicated micro-batch. Iterate to the end."""
         if micro_batch.gaps is not self._gaps:
             self._gaps = micro_batch.gaps
-            self.engine.set_gaps(self._with_own_losses(micro_batch))
+            self.engine.set_gaps(self.with_own_losses(micro_batch))
         return self.engine.run(micro_batch.by_topic, assignment, micro_batch.late_spans)
 
     def absorb(self, micro_batch: MicroBatch, owned: Flags) -> None:
@@ -140,7 +140,7 @@ class State:
                 self.engine.expire(time_us, settled_seq, topic)
                 seen.expire(time_us - self.state_spec.plan.retention_us(topic))
 
-    def _with_own_losses(self, micro_batch: MicroBatch) -> dict[str, Gaps]:
+    def with_own_losses(self, micro_batch: MicroBatch) -> dict[str, Gaps]:
         """The journal may have been trimmed between the activation and this state's reading of it."""
         gaps = dict(micro_batch.gaps)
         for topic, until_us in self.trimmed_until_us.items():

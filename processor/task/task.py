@@ -115,6 +115,12 @@ class Task:
         self.state.adopt(state_spec, missing_state, replayed)
         self.served, self._recent, self._expirable = served, RewindBuffer(), None
 
+    def cut_upcoming(self, events: int) -> None:
+        """Makes the next micro-batch no longer than this, by leaving its rest for later."""
+        if self._unprocessed and (whole := self._unprocessed[0]).end - whole.start > events:
+            self._unprocessed[0] = whole.between(whole.start + events, whole.end)
+            self._unprocessed.appendleft(whole.between(whole.start, whole.start + events))
+
     def run_micro_batch(self, assignment: Assignment) -> tuple[MicroBatch, Iterator[Vectors]]:
         """Iterate the vectors to their end."""
         if not self._deduplicated:

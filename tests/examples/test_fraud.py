@@ -1,13 +1,18 @@
+import json
 import re
+import shutil
 import subprocess
 import sys
+import time
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pyarrow.parquet as pq
 
 import f3
 from tests.support.datasets import dataset
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, free_port
 
 EXAMPLE = ROOT / "examples" / "fraud"
 HANDBOOK = "handbook/handbook_40d.parquet"
@@ -59,3 +64,20 @@ def test_the_fraud_example_finds_fraud():
     overall, riskiest = map(int, re.findall(r"(\d+)%", printed.stdout))
     assert overall <= 3
     assert riskiest >= 70
+
+
+def test_the_checkout_accepts_a_usual_payment_and_reviews_a_large_one(cli, settings, tmp_path):
+    topic, port = f"{settings.namespace}-transactions", free_port()
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "features.py").write_text((EXAMPLE / "features.py").read_text().replace('"transactions"', repr(topic)))
+    payment = {"CUSTOMER_ID": 7, "TERMINAL_ID": 3, "TX_AMOUNT": 50, "TX_FRAUD": 0}
+    past = (payment | {"TRANSACTION_ID": n, "TX_DATETIME": int(time.time() - n * 40_000) * 1000} for n in range(60))
+    (tmp_path / "past.jsonl").write_text("\n".join(map(json.dumps, past)))
+    cli.run("publish", "features.py")
+    cli.run("send", "past.jsonl", "--topic", topic)
+    cli.start("worker", "--metrics-port", 0)
+    cli.spawn([sys.executable, "checkout.py", port]).wait_for_log("Scoring payments")
+    for amount, decision in [(55, "accept"), (400, "review")]:
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", "/", json.dumps(payment | {"TX_AMOUNT": amount}))
+            assert json.load(connection.getresponse()) == {"decision": decision}

@@ -4,6 +4,7 @@ import inspect
 import re
 import runpy
 import shlex
+import sys
 
 import pyarrow as pa
 
@@ -60,6 +61,10 @@ def test_the_tutorial_goes_as_it_says(cli, settings, tmp_path):
             program, *arguments = shlex.split(command)
             if program == "cat":
                 assert_prints((tmp_path / arguments[0]).read_text(), expected)
+            elif program == "python":
+                script = cli.spawn([sys.executable, *arguments])
+                assert script.wait() == 0, script.log
+                assert_prints(script.log, expected)
             elif arguments[-1] == "&":
                 worker = cli.start(*arguments[:-1], env={"F3_METRICS_PORT": 0})
             else:

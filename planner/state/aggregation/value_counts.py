@@ -70,16 +70,33 @@ def answer_from_tallies(
         if key.root != NONE:
             _move_tally(nodes, rows, series_arrays.trie_nodes, key, tally, first, last)
         _change_unseen(series_arrays.trie_nodes, tally, unseen, wide(-1))
-        out = answers[probe[PROBE_ANSWERS] + view.offset :]
-        for question in series_arrays.questions[view.first_item : view.end_item]:
-            if question.kind == SeriesOp.distinct:
-                out[0] = as_bits(np.float64(tally.distinct))
-            elif question.kind == SeriesOp.quantile:
-                out[0] = _quantile(series_arrays.trie_nodes, tally, as_float(question.argument))
-            elif question.kind == SeriesOp.top_k:
-                most_frequent(series_arrays.trie_nodes, tally, out[: question.width])
-            out = out[question.width :]
+        _read_tally(series_arrays, view, tally, answers[probe[PROBE_ANSWERS] + view.offset :])
         _change_unseen(series_arrays.trie_nodes, tally, unseen, wide(1))
+
+
+@routine
+def answer_with_value(
+    nodes: Any, rows: Any, series_arrays: SeriesArrays, key: Any, tally: Any, view: Any, time: int, value: int, out: Any
+) -> None:
+    """Answers a view's tallied questions as if its window held one more value."""
+    if key.root != NONE:
+        first, last = bounds(view, time)
+        _move_tally(nodes, rows, series_arrays.trie_nodes, key, tally, first, last)
+    change(series_arrays.trie_nodes, tally, value, wide(1))
+    _read_tally(series_arrays, view, tally, out)
+    change(series_arrays.trie_nodes, tally, value, wide(-1))
+
+
+@inline
+def _read_tally(series_arrays: SeriesArrays, view: Any, tally: Any, out: Any) -> None:
+    for question in series_arrays.questions[view.first_item : view.end_item]:
+        if question.kind == SeriesOp.distinct:
+            out[0] = as_bits(np.float64(tally.distinct))
+        elif question.kind == SeriesOp.quantile:
+            out[0] = _quantile(series_arrays.trie_nodes, tally, as_float(question.argument))
+        elif question.kind == SeriesOp.top_k:
+            most_frequent(series_arrays.trie_nodes, tally, out[: question.width])
+        out = out[question.width :]
 
 
 @inline

@@ -53,7 +53,7 @@ def read_history(
         if len(table) and not tails.is_whole(spec.topic)
     }
     lookups = Lookups.of(features, model, trigger)
-    scan = _scan_journal(settings, lookups, model.on, tables) if lookups.ways else None
+    scan = _scan_journal(settings, lookups, model.on, tables) if lookups.ways and not trigger.is_request else None
     if scan is None:
         return History(tables, np.ones(len(tables[trigger]), bool), missing)
     from f3.processor.task.state import unreplaced  # Brings in the kernels.

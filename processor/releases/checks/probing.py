@@ -30,7 +30,10 @@ Tables = Mapping[SourceSpec, pa.Table]
 def decoded_tails(tails: TopicTails, sources: Iterable[SourceSpec], settings: Settings) -> Sample:
     """Raises F3Error if a topic or its schemas cannot be read."""
     registry, now_us = Registry(settings), time.time_ns() // 1000
-    return {spec: Decoder(spec, registry).decode(tails.of(spec.topic), now_us) for spec in sources}
+    return {
+        spec: Decoder(spec, registry).decode([] if spec.is_request else tails.of(spec.topic), now_us)
+        for spec in sources
+    }
 
 
 def probe(on: SourceSpec, each: str | None, where: tuple[Node, ...] | None = None) -> ModelArtifact:

@@ -48,7 +48,7 @@ class EventRates:
             thread.join()
 
     def _start(self, sources: Iterable[SourceSpec]) -> list[Thread]:
-        streams = {spec.topic: spec for spec in sources if spec.key is None}
+        streams = {spec.topic: spec for spec in sources if spec.key is None and not spec.is_request}
         for topic, spec in streams.items():
             is_running = topic in self._threads and self._threads[topic].is_alive()
             if not is_running and time.monotonic() >= self._stale_at.get(topic, 0.0):

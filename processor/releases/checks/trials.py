@@ -38,7 +38,7 @@ def run_trials(trials: list[Trial], settings: Settings) -> list[TrialResult]:
     results: dict[str, TrialResult] = {}
     for sources, group in groups.items():
         try:
-            has_events = any(tails.of(spec.topic) for spec in sources)
+            has_events = any(tails.of(spec.topic) for spec in sources if not spec.is_request)
             sample = decoded_tails(tails, sources, settings) if has_events else {}
         except Unreachable:
             raise

@@ -40,11 +40,13 @@ def cold_versions(
                 continue
             old, new = serving.features[labels[signature.name]], wanted.features[signature.label]
             whole_from_us = _whole_from_us(new, gaps)
-            is_cold = whole_from_us > max(progress.watermark_us(model.on), _whole_from_us(old, gaps))
+            windowed = (need.topic for need in history_needs(new) if need.reach)
+            trigger = min(windowed, default=model.on) if model.source.is_request else model.on  # It has no watermark.
+            is_cold = whole_from_us > max(progress.watermark_us(trigger), _whole_from_us(old, gaps))
             if is_cold and not _is_accepted(new, wanted):
                 label = new.label if model.features is None and new.label not in serving.features else model.label
                 if label not in found or found[label].whole_from_us < whole_from_us:
-                    found[label] = Cold(new, model.on, whole_from_us)
+                    found[label] = Cold(new, trigger, whole_from_us)
     return found
 
 

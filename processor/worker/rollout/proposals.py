@@ -71,8 +71,10 @@ def linked_topics(feature_set: FeatureSet) -> list[tuple[str, ...]]:
     """Topics need one order only where a model reads them together. The rest never wait for each other."""
     groups: list[set[str]] = []
     for model in feature_set.models.values():
-        topics = feature_set.topics_of(model)
-        groups = [g for g in groups if g.isdisjoint(topics)] + [topics.union(*(g for g in groups if g & topics))]
+        read = feature_set.topics_of(model)
+        # A request waits for nothing, so its sources need no common order.
+        for topics in [{topic} for topic in sorted(read - {model.on})] if model.source.is_request else [read]:
+            groups = [g for g in groups if g.isdisjoint(topics)] + [topics.union(*(g for g in groups if g & topics))]
     return [tuple(topic for topic in feature_set.topics_in_tie_order() if topic in group) for group in groups]
 
 
@@ -80,7 +82,8 @@ def topics_read_by_triggers(feature_set: FeatureSet) -> dict[str, tuple[str, ...
     """For each topic that triggers models, the other topics that those read."""
     reads: dict[str, set[str]] = {}
     for model in feature_set.models.values():
-        reads.setdefault(model.on, set()).update(feature_set.topics_of(model) - {model.on})
+        others = set() if model.source.is_request else feature_set.topics_of(model) - {model.on}
+        reads.setdefault(model.on, set()).update(others)
     return {topic: tuple(sorted(others)) for topic, others in sorted(reads.items())}
 
 
@@ -91,6 +94,9 @@ def joining_topics(served: Served, wanted: FeatureSet, caught_up: Collection[str
         return set()  # As nearly always, and without the work of reading what is served.
     in_use = {topic for group in linked_topics(served.feature_set) for topic in group}
     linked = {topic for group in groups if in_use.intersection(group) for topic in group}
+    for model in wanted.models.values():
+        if model.source.is_request:  # It would be answered from a part of the backlog.
+            linked |= wanted.topics_of(model) - {model.on}
     return linked.difference(in_use, caught_up)
 
 

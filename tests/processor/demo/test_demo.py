@@ -38,6 +38,7 @@ def test_the_demo_serves_adds_a_feature_refuses_another_and_leaves_nothing(offli
     assert "\x1b" not in text and max(map(len, text.splitlines())) <= 80
     assert "released  spend_7d@1" in text and "spend.py:5: 'ad-events' has no field 'prise'" in text
     assert "kept once for 4 features" in text
+    assert re.search(r"clicks_7d=[1-9].* spend_7d=[1-9].*\nAnswered in \d+ microseconds", text)
     assert re.search(r"([\d,]+) of them impressions, and \1 vectors", text)
 
     lines = [line.replace(",", "").split() for line in text.splitlines() if re.fullmatch(r"[\d,. ]*\d", line)]
