@@ -25,6 +25,7 @@ from f3.processor.offline.readers.chunks import InputChunk
 from f3.processor.offline.readers.conventions import Conventions, local_kind, spelt_columns
 from f3.processor.offline.readers.files import data_files, file_chunks, input_format
 from f3.processor.offline.readers.findings import MAX_EXAMPLES, Findings
+from f3.processor.offline.readers.spellings import POINT, number_readings
 from f3.processor.progress_callback import Advance
 from f3.processor.task.replay import ROW, LabelledRows, TableInput
 
@@ -32,7 +33,7 @@ COLUMN_HINT = " (--column FIELD=COLUMN names another)"
 # A CSV column that no feature reads becomes numbers or flags only if that loses nothing: 007 stays text.
 SPELLINGS = {
     r"^(0|-?[1-9]\d{0,17})$": pa.int64(),
-    r"^-?(0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?$": pa.float64(),
+    r"^-?((0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?|[iI]nf(inity)?)$": pa.float64(),
     r"^(?i:true|false)$": pa.bool_(),
 }
 
@@ -298,10 +299,25 @@ def _kept_column(values: Values, rows: NDArray[np.int64], is_text: bool) -> pa.A
     if not is_text or values.type != pa.string():
         return values
     present = pc.if_else(pc.is_in(pc.utf8_lower(values), pa.array(sorted(NULL_WORDS))), None, values)
+    present = _with_plain_numbers(present)
     for spelling, kind in SPELLINGS.items() if present.null_count < len(present) else ():
         if not pc.match_substring_regex(present, spelling).false_count:
             return present.cast(kind)
     return values
+
+
+def _with_plain_numbers(cells: pa.Array) -> pa.Array:
+    """1,234.5 and (0.75) made plain, if every cell is a number and one shows that the point is the decimal mark."""
+    if not pc.match_substring_regex(cells, r"[^-.\deE+]|-$").true_count:
+        return cells
+    texts, plain, is_shown = cells.dictionary_encode(), [], False
+    for text in texts.dictionary:
+        readings = number_readings(text.as_py())
+        if POINT not in readings:
+            return cells
+        plain.append(readings[POINT])
+        is_shown |= len(readings) == 1 and "." in readings[POINT]
+    return pa.array(plain).take(texts.indices) if is_shown else cells
 
 
 def _json(value: object) -> str:

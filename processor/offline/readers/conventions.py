@@ -11,6 +11,7 @@ from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.schema import SourceSpec, Type
 from f3.processor.codecs.events.columns import Values, typed_column
 from f3.processor.codecs.events.rows import shown
+from f3.processor.codecs.events.values import NULL_WORDS
 from f3.processor.offline.readers.chunks import InputChunk
 from f3.processor.offline.readers.spellings import COMMA, POINT, number_readings, time_readings
 
@@ -38,6 +39,7 @@ def local_kind(cells: Values) -> Type | None:
     if not isinstance(cells, pa.StringArray):
         return None
     texts = cells.drop_null().unique()
+    texts = texts.filter(pc.invert(pc.is_in(pc.utf8_lower(texts), pa.array(sorted(NULL_WORDS)))))
     if pc.match_substring(texts, ",").true_count and all(number_readings(text.as_py()) for text in texts):
         return "float"
     if all(time_readings(text.as_py()) for text in texts) and typed_column(texts, "time", "ms")[1]:

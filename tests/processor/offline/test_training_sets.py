@@ -146,12 +146,25 @@ def test_a_decimal_key_in_the_labels_is_the_whole_number(run, kind):
     assert (table["user"].to_pylist(), table["n"].to_pylist()) == ([kind(7)], [1])
 
 
-def test_nulls_among_a_csv_columns_numbers_and_the_labels_partitions_stay_numbers(tmp_path):
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "expected"),
+    [
+        (",", ["1.5", "NA"], [1.5, None]),
+        (";", ["1,5", "NA"], [1.5, None]),
+        (",", ["1.5", "-inf"], [1.5, -np.inf]),
+        (",", ["1,234.5", "(2)"], [1234.5, -2]),
+        (",", ["\u22120.5", "3-"], [-0.5, -3]),
+        (",", ["NA", "FR"], ["NA", "FR"]),
+        (",", ["1,234", "(5)"], ["1,234", "(5)"]),
+    ],
+)
+def test_the_labels_own_columns_and_partitions_are_numbers_if_that_is_certain(tmp_path, delimiter, cells, expected):
     (tmp_path / "events.csv").write_text("id,ts,user,kind,x\na,0,u,k,2\n")
     (folder := tmp_path / "labels/clicked=1").mkdir(parents=True)
-    (folder / "0.csv").write_text("ts,user,spend,country\n5,u,1.5,NA\n6,u,NA,FR\n")
+    lines = [("ts", "user", "spend"), *(("5", "u", f'"{cell}"') for cell in cells)]
+    (folder / "0.csv").write_text("\n".join(map(delimiter.join, lines)), encoding="utf-8")
     job = local_job(compile_all([f3.Model("m", [TOTAL], on=events)]), None)
     listener = Listener(lambda *_: lambda _: None, pytest.fail)
     backfill(job, {"events": [tmp_path / "events.csv"]}, tmp_path / "out.parquet", listener, folder.parent)
-    table = pq.read_table(tmp_path / "out.parquet", columns=["spend", "country", "clicked", "total"])
-    assert list(table.to_pydict().values()) == [[1.5, None], ["NA", "FR"], [1, 1], [2, 2]]
+    table = pq.read_table(tmp_path / "out.parquet", columns=["spend", "clicked", "total"])
+    assert list(table.to_pydict().values()) == [expected, [1, 1], [2, 2]]
