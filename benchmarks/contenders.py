@@ -105,13 +105,17 @@ def _rows(messages: list[Message], features: int) -> Rows:
     return rows["time"], rows["values"]
 
 
-@cache
 def _frameworks_python() -> Path:
-    """The frameworks pin other versions of f3's libraries, so they have an environment of their own."""
-    venv, requirements = ROOT / "benchmarks/.venv", PEERS / "requirements.txt"
+    return peers_python(".venv", "requirements.txt", "Quix Streams and Faust")
+
+
+@cache
+def peers_python(folder: str, requirements_file: str, names: str) -> Path:
+    """Peers pin other versions of f3's libraries, so they have environments of their own."""
+    venv, requirements = ROOT / "benchmarks" / folder, PEERS / requirements_file
     python, installed = venv / "bin/python", venv / "installed.txt"
     if not installed.exists() or installed.read_bytes() != requirements.read_bytes():
-        progress.print(f"Installing Quix Streams and Faust into {venv}")
+        progress.print(f"Installing {names} into {venv}")
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--requirement", requirements], check=True)
         installed.write_bytes(requirements.read_bytes())

@@ -76,7 +76,7 @@ def listed(request: object) -> list[Request]:
     requests: Sequence[Any] = request if isinstance(request, list | tuple) else [request]
     for one in requests:
         if not isinstance(one, Mapping):
-            raise Refused(f"a request is an object of fields, or a list of those, not a {type(one).__name__}")
+            raise Refused(f"a request is an object of fields, or a list of those, not of type {type(one).__name__}")
     return [dict(one) for one in requests]
 
 

@@ -65,7 +65,7 @@ def test_a_server_answers_in_every_form_and_names_the_cause_of_each_refusal(depl
     for path, body, headers, code, cause in [
         (AUCTION, b"{", {}, 400, "not JSON"),
         (AUCTION, b"[" * 100_000, {}, 400, "nested too deeply"),
-        (AUCTION, [1], {}, 400, "not a int"),
+        (AUCTION, [1], {}, 400, "not of type int"),
         (AUCTION, {"ts": "noon"}, {}, 400, "'ts'"),
         (AUCTION, {"offers": [{}] * 10_001}, {}, 413, "10,001 items"),
         (AUCTION, [{}] * 10_001, {}, 413, "10,001 requests"),

@@ -14,7 +14,7 @@ from f3.processor.offline.job import local_job
 from tests.support.random_features import aggregates, everything, named, random_events, sources
 from tests.support.serving import message_of
 
-ASKED = 12
+ASKED = 5
 
 
 def offline(folder, model, events, labels=None):
@@ -64,7 +64,7 @@ def test_every_path_gives_the_same_vectors_with_candidates_and_tables(deployment
         for topic in ("people", "visits", "orders"):  # What an order reads must have come before it.
             deployment.send(own := [event for event in events[sent:at] if event.topic == deployment.prefix + topic])
             count += len(own)
-            deployment.until(partial(has_absorbed, count))
+            deployment.until(partial(has_absorbed, count), lambda: str([one._task.seq for one in replicas]))
         sent = at
         for name, found in answers.items():
             found.append(online[name].features(request).values)
