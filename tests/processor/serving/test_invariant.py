@@ -41,6 +41,7 @@ def test_every_path_gives_the_same_vectors_with_candidates_and_tables(deployment
     def by_offer(trigger, prefix):
         values = aggregates(orders.by(shop=trigger.offers.shop).window("2h"), orders)
         own = {"bid_by_age": trigger.offers.bid * people.at(trigger.user).age}
+        own["visits"] = visits.by(who=trigger.user).window("1h").count()
         return named({name: values[name] for name in ("count", "var", "last_n", "top_k")} | own, prefix)
 
     features = draw.sample(everything(orders, visits, people), 40) + by_offer(orders, "offer_")
