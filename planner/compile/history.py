@@ -32,7 +32,7 @@ class HistoryNeed:
     def warm_from_us(self, gaps: Gaps) -> int:
         """The first trigger time whose window starts after the gaps."""
         if self.reach is None:
-            return -NEVER
+            return FOR_EVER_US if gaps.trimmed_until_us == FOR_EVER_US else -NEVER
         until = max([gaps.trimmed_until_us, *(gaps.missing_until_us.get(path, -NEVER) for path in self.paths)])
         step = self.reach.hop_us or 1
         return -NEVER if until == -NEVER else (until // step + 1) * step + self.reach.far_us

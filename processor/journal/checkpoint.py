@@ -10,8 +10,9 @@ from f3.artifacts.graph.schema import TIME, Microseconds, Record, SourceSpec, ch
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.activity import Activity
 from f3.processor.journal.blocks import Block
-from f3.processor.journal.coverage import Losses, SeenTimes
+from f3.processor.journal.coverage import SeenTimes
 from f3.processor.journal.expiry import Expiry, StoredExpiry
+from f3.processor.journal.losses import Losses
 from f3.processor.journal.records import (
     MAX_TIME_US,
     PARTITION,

@@ -1,19 +1,12 @@
 """Which of a source's events the journal has, and so which windows are whole."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Self
 
-import numpy as np
-import pyarrow as pa
-
-from f3.artifacts.graph.schema import TIME, Record, SourceSpec
-from f3.planner.batches import Ints
+from f3.artifacts.graph.schema import Record, SourceSpec
 from f3.planner.compile.history import FOR_EVER_US, Gaps
 from f3.planner.opcodes import NEVER
-from f3.processor.journal.records import PARTITION, Activation, Count, Load, Moment, Time
-
-ANY_PARTITION = -1
-FIRST_EVENTS_COMPARED, STRAY_GAP_RATIO = 64, 20
+from f3.processor.journal.losses import Losses
+from f3.processor.journal.records import Activation, Count, Load, Time
 
 
 class SeenTimes(Record):
@@ -28,65 +21,6 @@ class SeenTimes(Record):
         until = {path: max(until_us, self.missing_until_us.get(path, -NEVER)) for path in paths}
         before = self.missing_before | ({} if offset is None else dict.fromkeys(paths, offset))
         return self.model_copy(update={"missing_until_us": self.missing_until_us | until, "missing_before": before})
-
-
-class Losses(Record):
-    """What a topic held that f3 never got. A loss ends at the first event that was left after it."""
-
-    start_until_us: Moment = -NEVER  # The topic had lost its first offsets when f3 began to read it.
-    from_us: Moment | None = None  # The times between which it has lost events since.
-    until_us: Moment = -NEVER
-    open_ended: dict[int, bool] = {}  # Partitions whose loss has no end yet, and whether it is of their start.
-    first_offsets: dict[int, Count] = {}  # By partition, for those that f3 did not read from offset 0.
-    unreadable: frozenset[int] = frozenset()  # Partitions that cannot be read for now.
-
-    def began(self, partition: int, is_start: bool, from_us: int) -> Self:
-        changes: dict[str, Any] = {"open_ended": {partition: is_start} | self.open_ended}
-        if not is_start:
-            changes["from_us"] = from_us if self.from_us is None else min(from_us, self.from_us)
-        return self.model_copy(update=changes)
-
-    def ended(
-        self, events: pa.Table | None, at_end: Collection[int], seen: SeenTimes | None, grace_us: int, now_us: int
-    ) -> Self:
-        """After a record with these events, in which these partitions had no more. `seen` includes the events."""
-        start_us, until_us, still_open = self.start_until_us, self.until_us, {}
-        for partition, is_start in self.open_ended.items():
-            times = _times_of(events, partition)
-            if len(times):
-                end_us = min(first_in_order(times, grace_us), now_us)
-            elif partition not in at_end:
-                still_open[partition] = is_start
-                continue
-            elif not is_start:
-                end_us = now_us
-            elif seen:  # Nothing is left in it, so the other partitions tell how far back the topic reaches.
-                end_us = seen.first_us
-            else:
-                still_open[ANY_PARTITION] = is_start
-                continue
-            if is_start:
-                start_us = max(start_us, end_us)
-            else:
-                until_us = max(until_us, end_us, self.from_us or -NEVER)
-        return self.model_copy(update={"start_until_us": start_us, "until_us": until_us, "open_ended": still_open})
-
-
-def _times_of(events: pa.Table | None, partition: int) -> Ints:
-    if events is None:
-        return np.empty(0, np.int64)
-    times: Ints = events[TIME].to_numpy()
-    return times if partition == ANY_PARTITION else times[events[PARTITION].to_numpy() == partition]
-
-
-def first_in_order(times: Ints, grace_us: int) -> int:
-    """The time at which a partition's first events begin, passing over any that are a late upload of older ones."""
-    first = times[:FIRST_EVENTS_COMPARED]
-    gaps = np.diff(np.maximum.accumulate(first))
-    if len(gaps) < 2:
-        return int(first[0])
-    jumps = np.flatnonzero(gaps[: len(gaps) // 2] > max(grace_us, STRAY_GAP_RATIO * np.median(gaps)))
-    return int(max(first[0], first[jumps[0] + 1 :].min()) if len(jumps) else first[0])
 
 
 def gaps_under(activation: Activation, seen: Mapping[str, SeenTimes], losses: Mapping[str, Losses]) -> dict[str, Gaps]:
@@ -106,8 +40,8 @@ def _gaps_of(spec: SourceSpec, seen: SeenTimes | None, losses: Losses | None, ac
     else:
         # A load may end at the very event that was left after a loss.
         until.append(_after_loads(losses.until_us, losses.from_us or -NEVER, intact, slack_us=1))
-        if first_us > since_us + spec.grace_us:
-            until.append(_after_loads(losses.start_until_us, since_us + spec.grace_us, intact, slack_us=1))
+        if losses.start_evident_us > since_us + spec.grace_us or spec.since_us is None:
+            until.append(_after_loads(losses.start_end_us, since_us + spec.grace_us, intact, slack_us=1))
     missing = {
         path: _after_loads(until_us, first_us, (load for load in intact if path in load.fields))
         for path, until_us in (_after_rereads(spec, seen, activation) if seen else {}).items()

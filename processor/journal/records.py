@@ -76,6 +76,7 @@ class Identity(Record):
     id: str
     replaces: str = ""  # The id in force. If that has changed, this is void.
     partitions: Partitions
+    is_compacted: bool = False
     may_have_lost: bool = False  # The topic that it replaces may have had events that f3 never read.
 
 

@@ -15,9 +15,10 @@ from f3.planner.compile.history import Gaps
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.activity import Activity
 from f3.processor.journal.columns import absent_fields
-from f3.processor.journal.coverage import ANY_PARTITION, Losses, SeenTimes, gaps_under
+from f3.processor.journal.coverage import SeenTimes, gaps_under
 from f3.processor.journal.event_buffer import EventBuffer
 from f3.processor.journal.expiry import Expiry
+from f3.processor.journal.losses import ANY_PARTITION, Losses
 from f3.processor.journal.merge import NO_INPUTS, Merge, Released
 from f3.processor.journal.merge_times import TABLE_TIME_US, merge_times, pull_back_from_future
 from f3.processor.journal.micro_batch import MicroBatch
@@ -139,6 +140,8 @@ class Sequencer:
         if header.replaces == current_id(self.topic_ids, topic) and header.id not in known:
             self.topic_ids = self.topic_ids | {topic: (*known, header.id)}
             self.expect(topic, header.partitions)
+            if topic in self.losses:
+                self.losses[topic] = self.losses[topic].model_copy(update={"is_compacted": header.is_compacted})
             if known:
                 self.merge.restart(topic)
                 losses = self.losses.get(topic, Losses()).model_copy(update={"first_offsets": {}})
@@ -211,10 +214,7 @@ class Sequencer:
         self._note_losses(header, accepted, wanted_from)
         if events is not None:
             self._note_times(topic, events, absent)
-        if (losses := self.losses.get(topic)) and losses.open_ended:
-            at_end = [part.partition for part in accepted if part.at_end and not header.is_unreadable]
-            grace_us = self.specs[topic].grace_us
-            self.losses[topic] = losses.ended(events, at_end, self.seen.get(topic), grace_us, self.arrival_us)
+        self._end_losses(header, accepted, events, dead)
         if (
             absent
             or _first_us(coverage[0]) != _first_us(self.seen.get(topic))
@@ -263,6 +263,29 @@ class Sequencer:
                     losses = losses.model_copy(update={"first_offsets": losses.first_offsets | {partition: first_left}})
         unreadable = losses.unreadable | heard if header.is_unreadable else losses.unreadable - heard
         self.losses[topic] = losses.model_copy(update={"unreadable": unreadable})
+
+    def _end_losses(
+        self, header: Ingested, accepted: list[Part], events: pa.Table | None, dead: pa.Table | None
+    ) -> None:
+        topic, spec = header.topic, self.specs[header.topic]
+        if (
+            not (losses := self.losses.get(topic))
+            or not (losses.open_ended or losses.is_compacted)
+            or header.is_unreadable
+        ):
+            return
+        inputs = self.merge.inputs[self.merge.inputs_of[topic]]
+        if losses.open_ended:
+            at_end = inputs["at_end"] > 0
+            at_end[[part.partition for part in accepted]] = [part.at_end for part in accepted]
+            is_empty = False if topic in self.seen else True if at_end.all() else None
+            losses = losses.ended(events, np.flatnonzero(at_end).tolist(), is_empty, spec.grace_us, self.arrival_us)
+        if losses.is_compacted and spec.key is None and events is not None:
+            for part in accepted:
+                if inputs["quiet_until"][part.partition] == -NEVER:
+                    unread = part._replace(start=int(inputs["next_offset"][part.partition]))
+                    losses = losses.after_compaction(unread, events, dead, self.arrival_us)
+        self.losses[topic] = losses
 
     def _note_times(self, topic: str, events: pa.Table, absent: list[str]) -> None:
         times = events[TIME].to_numpy()

@@ -20,6 +20,7 @@ from f3.processor.releases.queue.queue import QueueState, Ticket
 from f3.processor.releases.records import MAX_REASON_LENGTH, Figures, KeyValue, Outcome, Verdict
 from f3.processor.releases.review.live_catalogue import LiveCatalogue
 from f3.processor.releases.review.pins import Missing
+from f3.processor.releases.review.registering import check_since
 from f3.processor.releases.review.review import Review, Reviewer
 from f3.processor.settings import Settings
 
@@ -188,6 +189,9 @@ class Releaser:
         if isinstance(request.artifact, ModelArtifact) and self._follows_its_features(ticket, request.artifact):
             return None
         review = reviewer.review(request, self._writer.queue.declared(request))
+        if any(spec.since_us is not None for spec in review.registrations):
+            alongside = {other.name for other in self._others(ticket) if other.submission == ticket.submission}
+            check_since(review.registrations, self._writer.serving, alongside | {ticket.name})
         findings = self._checks.findings(ticket, review, self._rank(ticket))
         if findings is None:
             return self._verdict(ticket, "checking", "a shadow run") if ticket in self._checks.shadows else None

@@ -10,7 +10,8 @@ from f3.planner.batches import Flags, Ints
 from f3.planner.compile.history import Gaps
 from f3.planner.opcodes import NEVER
 from f3.processor.journal.activity import Activity
-from f3.processor.journal.coverage import Losses, SeenTimes, gaps_under
+from f3.processor.journal.coverage import SeenTimes, gaps_under
+from f3.processor.journal.losses import Losses
 from f3.processor.journal.merge_kernels import INPUT
 from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.records import Activation, Load, Reread

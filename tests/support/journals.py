@@ -62,11 +62,11 @@ class Journal:
         identity = Identity(topic=topic, id=id, replaces=replaces, partitions=len(self.partitions[topic]))
         self.records.append(write_record(identity))
 
-    def ingest(self, topic, *parts, lost={}, **more):  # noqa: B006
+    def ingest(self, topic, *parts, lost={}, skipped=0, **more):  # noqa: B006
         rows = [
             (p, offset, self.partitions[topic][p][offset])
             for p, start, end, _ in parts
-            for offset in range(lost.get(p, start), end)
+            for offset in range(lost.get(p, start) + skipped, end)
         ]
         events = dead = b""
         if good := [row for row in rows if row[2]]:

@@ -21,7 +21,7 @@ from f3.processor.task.replay import ROW, Replay
 _SEQUENCE, _VALUES = "$sequence", "$values"
 
 
-class Triggers(Protocol):
+class TriggerRows(Protocol):
     """The events or labelled rows that vectors are made for."""
 
     @property
@@ -35,7 +35,7 @@ class Triggers(Protocol):
 class VectorRows:
     """`leading` makes the columns before the features, from the triggering events: one for each row."""
 
-    def __init__(self, job: Job, triggers: Triggers, leading: Callable[[pa.Table], pa.Table] | None = None) -> None:
+    def __init__(self, job: Job, triggers: TriggerRows, leading: Callable[[pa.Table], pa.Table] | None = None) -> None:
         self._job, self._triggers = job, triggers
         self._columns = {} if leading else _event_columns(job)
         self._leading = leading or self._named

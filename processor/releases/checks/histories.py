@@ -31,7 +31,7 @@ log = logging.getLogger("f3.releases")
 
 
 @dataclass(frozen=True)
-class History:
+class SampledHistory:
     tables: Tables
     triggers: Flags  # Which events of the model's topic are compared.
     missing_until_us: dict[str, int]  # By topic, if it has events up to that time which the tables lack.
@@ -43,7 +43,7 @@ def read_history(
     model: ModelArtifact,
     features: list[FeatureArtifact],
     sources: Sequence[SourceSpec],
-) -> History:
+) -> SampledHistory:
     """Raises F3Error if a source cannot be read. A journal that cannot be read counts as empty."""
     tables = {spec: decoded.table for spec, decoded in decoded_tails(tails, sources, settings).items()}
     trigger = next(spec for spec in sources if spec.topic == model.on)
@@ -55,7 +55,7 @@ def read_history(
     lookups = Lookups.of(features, model, trigger)
     scan = _scan_journal(settings, lookups, model.on, tables) if lookups.ways and not trigger.is_request else None
     if scan is None:
-        return History(tables, np.ones(len(tables[trigger]), bool), missing)
+        return SampledHistory(tables, np.ones(len(tables[trigger]), bool), missing)
     from f3.processor.task.state import unreplaced  # Brings in the kernels.
 
     paths_read = {(spec.topic, path) for one in (*features, model) for spec in one.sources for path in spec.fields}
@@ -71,7 +71,7 @@ def read_history(
             missing.pop(spec.topic, None)
             if spec.topic in scan.sample.dropped_until_us:
                 missing[spec.topic] = scan.sample.dropped_until_us[spec.topic]
-    return History(tables, scan.sample.triggers(tables[trigger]), missing)
+    return SampledHistory(tables, scan.sample.triggers(tables[trigger]), missing)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from f3.artifacts.graph.nodes import inputs_first
 from f3.artifacts.graph.schema import TIME
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.releases.checks.coverage import reach_us
-from f3.processor.releases.checks.histories import History, read_history
+from f3.processor.releases.checks.histories import SampledHistory, read_history
 from f3.processor.releases.checks.probing import described, probe, servable, together, values_of
 from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.checks.shifts import measure
@@ -68,7 +68,7 @@ def _parts(group: list[Comparison]) -> Iterator[list[Comparison]]:
             part, columns = [], 0
 
 
-def _run(comparisons: list[Comparison], trigger: ModelArtifact, history: History) -> list[Figures]:
+def _run(comparisons: list[Comparison], trigger: ModelArtifact, history: SampledHistory) -> list[Figures]:
     obstacles = [_obstacle(one, trigger) for one in comparisons]
     sides = [
         side.revised(name=f"c{at}", version=version)  # Both have one name, and a draft has no version.
@@ -111,7 +111,7 @@ def _obstacle(one: Comparison, trigger: ModelArtifact) -> str | None:
     return None
 
 
-def _too_short(one: Comparison, history: History) -> Iterator[str]:
+def _too_short(one: Comparison, history: SampledHistory) -> Iterator[str]:
     """Complains if the history spans less time than a changed window, since old and new would then seem to agree."""
     changed = _reaches(one.before) ^ _reaches(one.after)
     for spec, table in history.tables.items():
@@ -123,7 +123,7 @@ def _too_short(one: Comparison, history: History) -> Iterator[str]:
                 yield f"too little data: the events span {span}, and the change reaches {spell_duration(needed_us)}"
 
 
-def _not_whole(one: Comparison, history: History) -> Iterator[str]:
+def _not_whole(one: Comparison, history: SampledHistory) -> Iterator[str]:
     """Complains if a changed aggregate saw only the end of its window. Over one event, a mean is a median."""
     trigger = next(spec for spec in history.tables if spec.topic == one.model.on)
     times = history.tables[trigger][TIME].to_numpy()[history.triggers]

@@ -13,10 +13,11 @@ from f3.artifacts.catalogue.artifact import FeatureArtifact
 from f3.artifacts.errors import F3Error
 from f3.artifacts.graph.nodes import inputs_first
 from f3.artifacts.graph.schema import TIME, SourceSpec
+from f3.planner.opcodes import NEVER
 from f3.processor.clock import SYSTEM_CLOCK
 from f3.processor.codecs.decoder import Decoder
 from f3.processor.codecs.registry import Registry
-from f3.processor.journal.coverage import FIRST_EVENTS_COMPARED, first_in_order
+from f3.processor.journal.losses import FIRST_EVENTS_COMPARED, restart_of
 from f3.processor.kafka import clients
 from f3.processor.kafka.offsets import find_offsets
 from f3.processor.kafka.reading import Follower
@@ -62,9 +63,10 @@ def _lost_start(settings: Settings, spec: SourceSpec, starts: Mapping[int, int])
         with Follower(settings, topic, partition=partition) as follower:
             messages = list(islice(follower.catch_up(ends[partition]), FIRST_EVENTS_COMPARED))
         if messages and len(times := Decoder(spec, Registry(settings)).decode_by_rules(messages, now_us).table[TIME]):
-            firsts[partition] = first_in_order(times.to_numpy(), spec.grace_us)
-    first_us = min(firsts.values(), default=now_us)
-    if spec.since_us is not None and first_us <= spec.since_us + spec.grace_us:
+            firsts[partition] = restart_of(times.to_numpy(), spec.grace_us)
+    restarts = [restart for partition, restart in firsts.items() if starts[partition]]
+    evident_us = max((restart.evident_us for restart in restarts), default=-NEVER)
+    if spec.since_us is not None and evident_us <= spec.since_us + spec.grace_us:
         return None
-    until_us = max(firsts.get(partition, first_us) for partition in partitions if starts[partition])
-    return SourceCoverage(first_us=first_us, latest_us=until_us, trimmed_until_us=until_us)
+    until_us = max((restart.first_us for restart in restarts), default=now_us)
+    return SourceCoverage(first_us=until_us, latest_us=until_us, trimmed_until_us=until_us)

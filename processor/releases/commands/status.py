@@ -126,9 +126,9 @@ def _add_released(status: Status, writer: CatalogueWriter) -> None:
 
 def why_null(window: Covered) -> str:
     return (
-        f"null for {spell_roughly(window.null_for_us)} more, until {spell_time(window.whole_from_us or 0)}: "
-        f"it needs history of {window.topic!r} that was not kept; bring that with f3 load, or state where counting "
-        "starts with Source(since=)"
+        f"null for {spell_roughly(window.null_for_us)} more, until {spell_time(window.whole_from_us or 0)} "
+        f"in event time: it needs history of {window.topic!r} that was not kept; bring that with f3 load, or state "
+        "where counting starts with Source(since=)"
     )
 
 

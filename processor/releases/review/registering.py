@@ -1,12 +1,14 @@
 """What a release does to the registration of its topics."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from f3.artifacts.catalogue.artifact import Artifact, ModelArtifact
 from f3.artifacts.catalogue.feature_set import trigger_path
 from f3.artifacts.errors import InvalidArtifact
+from f3.artifacts.graph.nodes import inputs_first
 from f3.artifacts.graph.schema import SourceSpec
+from f3.processor.clock import now_ms
 from f3.processor.releases.records import some_of
 from f3.processor.releases.review.live_catalogue import LiveCatalogue
 
@@ -96,6 +98,25 @@ class Registrar:
     def _lookups(self, model: ModelArtifact) -> set[str]:
         reads = {output.reads for feature in self._serving.features_of(model) for output in feature.graph}
         return {read.path for group in reads for read in group if read.topic is None}
+
+
+def check_since(registrations: Iterable[SourceSpec], serving: LiveCatalogue, published: Collection[str]) -> None:
+    """A new since= holds for every window on its topic, so it must not change one that is not `published` with it."""
+    for spec in registrations:
+        if spec.since_us is None or spec.since_us == serving.sources.get(spec.topic, spec).since_us:
+            continue
+        readers = {
+            feature.name
+            for feature in serving.features.values()
+            if any(node.op == "window" and node.params.topic == spec.topic for node in inputs_first(feature.graph))
+        }
+        if others := sorted(readers.difference(published)):
+            raise InvalidArtifact(
+                f"since= would change where counting starts for all windows on {spec.topic!r}, also those of "
+                f"{some_of(others)}; publish them together with it, or leave it out and use f3 load"
+            )
+        if readers and spec.since_us > now_ms() * 1000:
+            raise InvalidArtifact(f"since= lies in the future, so {some_of(sorted(readers))} would be null until then")
 
 
 def _only(spec: SourceSpec, paths: Iterable[str], *, settings: SourceSpec) -> SourceSpec:

@@ -66,6 +66,7 @@ class Ingester(Background):
         self._unreadable_marked_us: dict[str, int] = {}
         self._clock_ahead_us = 0
         self._written_at = 0.0
+        self._topic_written_at: dict[str, float] = {}  # So that one topic's records keep back no other's marks.
         self._was_drained = False
 
     @property
@@ -183,7 +184,8 @@ class Ingester(Background):
         )
         if (topic,) in progress.served.activation.groups or marked_us >= awaited_us:
             return
-        if time.monotonic() - self._written_at > RECORD_GAP_SECONDS or marked_us < progress.clock_us <= awaited_us:
+        gap = RECORD_GAP_SECONDS if awaited_us <= progress.clock_us else MARK_GAP_SECONDS
+        if time.monotonic() - self._topic_written_at.get(topic, 0) > gap:
             ends = {p: progress.next_offset(t, p) for t, p in self._unreadable if t == topic}
             header = self._header(progress, topic, [Part(p, end, end, True) for p, end in ends.items()])
             self._unreadable_marked_us[topic] = header.clock_us
@@ -192,7 +194,9 @@ class Ingester(Background):
     def _has_news(self, progress: Progress, topic: str) -> bool:
         """Whether a mark is worth writing: an idle deployment writes nothing."""
         awaited_us, now = progress.awaited_until_us.get(topic, -NEVER), time.monotonic()
-        is_due = now - self._written_at > (RECORD_GAP_SECONDS if awaited_us <= progress.clock_us else MARK_GAP_SECONDS)
+        is_due = now - self._topic_written_at.get(topic, 0) > (
+            RECORD_GAP_SECONDS if awaited_us <= progress.clock_us else MARK_GAP_SECONDS
+        )
         for source, cursor in self._cursors.items() if is_due else ():
             if source[0] != topic:
                 continue
@@ -219,7 +223,7 @@ class Ingester(Background):
             self._append(self._batchers[topic].take_record(header))
 
     def _header(self, progress: Progress, topic: str, parts: list[Part], lost: Mapping[int, int] = {}) -> Ingested:
-        arrival_us = self._clock.wall_us()
+        arrival_us, self._topic_written_at[topic] = self._clock.wall_us(), time.monotonic()
         self._clock_ahead_us = max(self._clock_ahead_us, progress.clock_us - arrival_us)
         return Ingested(
             topic=topic,

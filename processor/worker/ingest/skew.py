@@ -10,11 +10,12 @@ import numpy as np
 from confluent_kafka import Message
 
 from f3.artifacts.durations import SECOND_US
-from f3.planner.batches import Ints
+from f3.planner.batches import Flags, Ints
 from f3.planner.opcodes import NEVER
 
 TOLERANCE_US = SECOND_US
 OUTLIER_SPREADS = 3
+LEAST_SPIKE_US, LONGEST_SPIKE = 300 * SECOND_US, 64
 ON_TIME_US = 60 * SECOND_US
 
 
@@ -31,7 +32,8 @@ def merge_times_of(times: Ints, partitions: np.ndarray, messages: Sequence[Messa
     # The timestamps come from producers' clocks too, so only an event that stands out from the rest is ahead.
     low, middle, high = np.quantile(times - stamps, [0.25, 0.5, 0.75]).clip(0).astype(np.int64)
     is_ahead = times - stamps > high + OUTLIER_SPREADS * (high - low) + TOLERANCE_US
-    merge_times = np.where(is_ahead, stamps + middle, times)
+    is_ahead |= _spikes(times, is_followed)
+    merge_times = np.where(is_ahead, np.minimum(stamps + middle, times), times)
     for row in np.flatnonzero(is_ahead[:-1] & is_followed)[::-1]:
         merge_times[row] = min(merge_times[row], merge_times[row + 1])
     # An earlier event behind one that came on time is late. The merge would otherwise take the first for a wild one.
@@ -39,3 +41,17 @@ def merge_times_of(times: Ints, partitions: np.ndarray, messages: Sequence[Messa
     for start, end in pairwise([0, *(np.flatnonzero(~is_followed) + 1), len(times)]):
         merge_times[start:end] = np.maximum(merge_times[start:end], np.maximum.accumulate(on_time[start:end]))
     return None if np.array_equal(merge_times, times) else merge_times
+
+
+def _spikes(times: Ints, is_followed: Flags) -> Flags:
+    """Short runs far ahead of the events before and after them. A fast producer's timestamps are ahead as well."""
+    spikes = np.zeros(len(times), bool)
+    for last in np.flatnonzero((times[:-1] - times[1:] > LEAST_SPIKE_US) & is_followed).tolist():
+        first, limit_us = last, times[last + 1] + LEAST_SPIKE_US
+        while first and last - first < LONGEST_SPIKE and is_followed[first - 1] and times[first - 1] > limit_us:
+            first -= 1
+        # After a late upload, by contrast, nothing shortly before is as early.
+        has_start = first > 0 and is_followed[first - 1] and times[first - 1] <= limit_us
+        after = times[last + 1 : last + 2 * (last - first) + 4]
+        spikes[first : last + 1] |= has_start and after.max() < times[first : last + 1].min()
+    return spikes

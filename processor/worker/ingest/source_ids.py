@@ -3,11 +3,14 @@
 import logging
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from confluent_kafka.admin import AdminClient
 
 from f3.processor.journal.records import Identity
+from f3.processor.kafka.clients import Unreachable
 from f3.processor.kafka.topic_ids import Described, TopicLookup
+from f3.processor.kafka.topics import is_compacted
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 
@@ -80,6 +83,7 @@ class SourceIds:
             elif identity not in self._announced:
                 if replaces:
                     log.error("%s; going on from the new topic's first event", loss)
-                self._announced.add(identity)
-                news.append(identity)
+                with suppress(Unreachable):  # Then it is asked again.
+                    news.append(identity.model_copy(update={"is_compacted": is_compacted(self._settings, topic)}))
+                    self._announced.add(identity)
         return news

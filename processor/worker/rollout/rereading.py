@@ -14,7 +14,7 @@ from f3.processor.clock import Clock
 from f3.processor.codecs.decoder import Decoder
 from f3.processor.codecs.registry import Registry
 from f3.processor.journal.columns import with_origin
-from f3.processor.journal.coverage import first_in_order
+from f3.processor.journal.losses import restart_of
 from f3.processor.journal.pieces import append
 from f3.processor.journal.records import Patch, Reread, write_record, write_table
 from f3.processor.kafka import clients
@@ -81,7 +81,10 @@ class Rereader(Background):
                     if self._stopping.is_set():
                         return
                     if is_first:
-                        lost_until_us, is_first = first_in_order(table[TIME].to_numpy(), self._spec.grace_us), False
+                        lost_until_us, is_first = (
+                            restart_of(table[TIME].to_numpy(), self._spec.grace_us).first_us,
+                            False,
+                        )
                     end_offset = append(producer, settings, _patches(topic, table))
             missing_until_us = max(missing_until_us, -NEVER if is_whole else lost_until_us)
         if progress.topic_id(topic) not in ("", id_of(settings, topic)):

@@ -12,7 +12,7 @@ from f3.artifacts.catalogue.catalogue import feature_key
 from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.errors import F3Error
 from f3.artifacts.gc_pause import gc_paused
-from f3.planner.compile.history import Gaps
+from f3.planner.compile.history import FOR_EVER_US, Gaps
 from f3.planner.compile.lowering import lower
 from f3.planner.compile.plan import Plan
 from f3.planner.compile.store_plans import plan_stores
@@ -210,12 +210,13 @@ class Rollout(Background):
         # A topic that triggers a model is not read ahead of it, or its backlog would get no vectors.
         read_ahead = joining - whole.activation.reads.keys()
         self.wanted_plan = self.plans.of(whole.outcome, serving.plan, wanted)
-        lacks_fields, cold = self._held_back(progress, whole, read_ahead)
+        still_read, cold = self._held_back(progress, whole)
         target, ready = whole, wanted
-        if lacks_fields or cold:
+        if still_read or cold:
             ready = without_waiting(
-                served.feature_set, wanted, lambda one: one.label in cold or one.label in lacks_fields
+                served.feature_set, wanted, lambda one: one.label in cold or one.label in still_read
             )
+            read_ahead = joining - {model.on for model in ready.models.values()}
             target = propose(served, ready, read_ahead, warming=labels_lacking(ready, wanted), **history, **common)
         state_spec, missing_state = self._needs(progress, serving, target)
         if not (read_ahead or self._refused or missing_state) and target.changes_anything:
@@ -234,15 +235,15 @@ class Rollout(Background):
             self.warming.drop()
         return Settled(catalogue_offset, labels_lacking(served.feature_set, wanted), cold)
 
-    def _held_back(self, progress: Progress, whole: Proposal, read_ahead: set[str]) -> tuple[set[str], dict[str, Cold]]:
-        """The labels of new features whose fields have yet to be read again, and the versions that are cold."""
+    def _held_back(self, progress: Progress, whole: Proposal) -> tuple[set[str], dict[str, Cold]]:
+        """The labels that wait for a field or a topic to be read, and the versions that are cold."""
         served, wanted = progress.served, self._wanted
         new = [feature for label, feature in wanted.features.items() if feature_key(label) in whole.added]
         unread = {topic: set(paths) for topic, paths in fields_to_reread(progress).items()}
         for topic in wanted.sources.keys() & progress.seen.keys():
             known = served.sources[topic].fields.items() if topic in served.sources else set()
             unread.setdefault(topic, set()).update(path for path, _ in wanted.sources[topic].fields.items() - known)
-        lacks_fields = {
+        still_read = {
             feature.label
             for feature in new
             if any(not unread.get(spec.topic, set()).isdisjoint(spec.fields) for spec in feature.sources)
@@ -252,17 +253,14 @@ class Rollout(Background):
             self._trimmed = {"first_offset": warmer.first_offset, "trimmed_until_us": warmer.state.trimmed_until_us}
         is_news = self._trimmed.get("first_offset", -1) >= whole.activation.first_offset
         gaps = progress.gaps(whole.activation.model_copy(update=self._trimmed if is_news else {}))
-        # What is still being read is merely warming.
-        gaps = {
-            t: one for t, one in gaps.items() if t not in read_ahead and (t in served.ingested or self._is_absent(t))
-        }
-        if all(one == Gaps() for one in gaps.values()) or _has_only_new_names(whole):
-            return lacks_fields, {}
-        cold = cold_versions(served.feature_set, wanted, gaps, progress)
-        return lacks_fields, {label: one for label, one in cold.items() if one.feature.label not in lacks_fields}
-
-    def _is_absent(self, topic: str) -> bool:
-        return not self._partitions_of(topic)
+        # What a topic has lost is known only once it has been read.
+        unknown = dict.fromkeys(wanted.sources.keys() - progress.caught_up_topics(), Gaps(FOR_EVER_US))
+        if _has_only_new_names(whole) or not (unknown or any(one != Gaps() for one in gaps.values())):
+            return still_read, {}
+        cold = cold_versions(served.feature_set, wanted, gaps | dict.fromkeys(unknown, Gaps()), progress)
+        if unknown:
+            still_read |= cold_versions(served.feature_set, wanted, gaps | unknown, progress).keys() - cold.keys()
+        return still_read, {label: one for label, one in cold.items() if one.feature.label not in still_read}
 
     def _needs(self, progress: Progress, serving: StateSpec, proposal: Proposal) -> tuple[StateSpec, MissingState]:
         """The proposal's state spec, and what it lacks that no finished warmer has."""

@@ -69,8 +69,10 @@ def test_each_trigger_has_one_vector_that_is_right_for_what_had_arrived_or_null(
         own = [m for m in sent if m.topic == one.topic and m.read_at < math.inf]
         first = next((m for m in own if m.partition == one.partition), own[-1])
         lost_until[one.topic] = max(lost_until.get(one.topic, 0), first.time, first.sent_at)
+        if first.partition != one.partition:  # Nothing is left in its partition.
+            lost_until[one.topic] = journal.clock_us
         times = [m.time for m in own if m.partition == first.partition]
-        if any(later - earlier > GRACE for earlier, later in pairwise(times[: len(times) // 2 + 1])):
+        if any(later - earlier > GRACE for earlier, later in pairwise(times)):
             lost_until[one.topic] = max(lost_until[one.topic], first.read_at)  # Those may be a late upload.
     place = {id(message): index for index, message in enumerate(sequence)}
     for trigger in without_repeats(message for message in sequence if message.topic in triggers):

@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 import f3
+from f3.artifacts.dsl.loading import compile_all
 from f3.processor.offline.verify.verifying import verify
+from f3.processor.releases.commands.publishing import publish
 from f3.processor.releases.commands.status import read_status
-from tests.processor.worker.shop import DAY, HOUR, MINUTE, START
+from tests.processor.worker.shop import DAY, FIELDS, HOUR, MINUTE, START
 from tests.processor.worker.test_history import TRIMMING, load, until_trimmed
 from tests.support.reference import Event
 from tests.support.serving import assert_right
@@ -62,6 +65,46 @@ def test_since_does_not_excuse_the_loss_of_later_events(deployment, shop):
     with_lost_start(deployment, shop)
     deployment.start()
     shop.check_after_loss(shop.events[0])
+
+
+def test_since_is_refused_unless_every_window_that_it_changes_is_published_with_it(deployment, shop):
+    shop = shop().publish()
+    since = f3.Source(shop.topic, time="ts", time_unit="us", id="id", since="2026-01-01", fields=FIELDS)
+    count, spend = (
+        f3.Feature("count", since.by("user").window("1h").count()),
+        f3.Feature("spend", since.by("ad").window("2h").sum(since.price)),
+    )
+    [verdict] = publish(deployment.settings, compile_all([count]))
+    assert verdict.outcome == "rejected" and "also those of spend" in verdict.reason
+    deployment.publish(count, spend)
+
+
+def test_a_compacted_source_is_known_as_one(deployment, shop):
+    shop = shop().publish()
+    setting = ConfigEntry("cleanup.policy", "compact", incremental_operation=AlterConfigOpType.SET)
+    resource = ConfigResource("topic", shop.topic, incremental_configs=[setting])
+    deployment.admin.incremental_alter_configs([resource])[resource].result()
+    worker = deployment.start()
+    shop.send(10)
+    shop.check()
+    assert worker.progress().losses[shop.topic].is_compacted
+
+
+@pytest.mark.parametrize("flaw", ["a lost start", "a missing table"])
+def test_a_new_version_on_a_new_topic_waits_if_that_turns_out_to_lack_history(deployment, shop, flaw):
+    old, new = shop().publish_all_of(), shop(name="requests")
+    deployment.start()
+    old.send(5)
+    old.check()
+    with_lost_start(deployment, new)
+    table = f3.Table(deployment.prefix + "mistyped", key="user", fields={"age": int})
+    value = new.source.by("user").window("1d").count() if flaw == "a lost start" else table.at(old.source.user).age
+    own = f3.Feature("own", new.source.price)
+    deployment.publish(f3.Feature("count", value), own, f3.Model("other", [own], on=new.source), accept_shift="moved")
+    deployment.vectors(30, "other")
+    deployment.until(lambda: "--accept-cold count" in read_status(deployment.settings).names["count"].reason)
+    old.send(5)
+    old.check()
 
 
 def test_a_load_makes_up_for_what_the_topic_lost(deployment, shop):

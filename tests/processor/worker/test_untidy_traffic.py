@@ -147,3 +147,13 @@ def test_a_source_that_is_deleted_leaves_nulls_and_holds_up_no_model(deployment,
     shop.send(5)
     last = deployment.vectors(10)["e9"]
     assert np.isnan(last["visits"]) and last["count"] > 0
+
+
+def test_a_source_with_a_long_wait_keeps_back_no_other_sources_marks(deployment, shop):
+    waiting, quick = shop(name="a", wait="50m"), shop(2, name="b").publish()
+    deployment.publish(f3.Model("waiting", [f3.Feature("price", waiting.source.price)], on=waiting.source))
+    worker = deployment.start()
+    deployment.send([waiting.event(now())])
+    deployment.until(lambda: worker.progress().next_offset(waiting.topic, 0))
+    quick.send(10, partition=0)
+    quick.check()
