@@ -26,6 +26,7 @@ from f3.processor.releases.checks.key_sample import KeySample, Lookups
 from f3.processor.releases.checks.probing import Tables, decoded_tails
 from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.settings import Settings
+from f3.processor.task.state import unreplaced
 
 log = logging.getLogger("f3.releases")
 
@@ -56,8 +57,6 @@ def read_history(
     scan = _scan_journal(settings, lookups, model.on, tables) if lookups.ways and not trigger.is_request else None
     if scan is None:
         return SampledHistory(tables, np.ones(len(tables[trigger]), bool), missing)
-    from f3.processor.task.state import unreplaced  # Brings in the kernels.
-
     paths_read = {(spec.topic, path) for one in (*features, model) for spec in one.sources for path in spec.fields}
     paths_read |= {(model.on, path) for ways in lookups.ways.values() for way in ways for _, path in way}
     kept = scan.sample.tables()

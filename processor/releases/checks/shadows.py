@@ -1,6 +1,7 @@
 """The rigorous check: a new computation runs beside the serving one, on the same history."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from f3.artifacts.graph.nodes import inputs_first
 from f3.artifacts.graph.schema import TIME
 from f3.processor.kafka.clients import Unreachable
 from f3.processor.releases.checks.coverage import reach_us
-from f3.processor.releases.checks.histories import SampledHistory, read_history
 from f3.processor.releases.checks.probing import described, probe, servable, together, values_of
 from f3.processor.releases.checks.samples import TopicTails
 from f3.processor.releases.checks.shifts import measure
@@ -20,6 +20,9 @@ from f3.processor.releases.review.budget import cpu_us_alone
 from f3.processor.releases.review.review import Comparison
 from f3.processor.settings import Settings
 from f3.processor.wording import spell_roughly
+
+if TYPE_CHECKING:
+    from f3.processor.releases.checks.histories import SampledHistory
 
 MAX_COLUMNS_AT_ONCE = 400
 MAX_VALUES_AT_ONCE = 32 << 20  # A list can give one event thousands of rows.
@@ -42,6 +45,8 @@ def run_shadows(jobs: list[list[Comparison]], settings: Settings) -> list[list[F
 
 
 def _compare(group: list[Comparison], tails: TopicTails, settings: Settings) -> list[Figures]:
+    from f3.processor.releases.checks.histories import read_history  # Brings in the kernels.
+
     model, sources = group[0].model, group[0].sources
     try:
         features = [side for one in group for side in (one.before, one.after)]
@@ -68,7 +73,7 @@ def _parts(group: list[Comparison]) -> Iterator[list[Comparison]]:
             part, columns = [], 0
 
 
-def _run(comparisons: list[Comparison], trigger: ModelArtifact, history: SampledHistory) -> list[Figures]:
+def _run(comparisons: list[Comparison], trigger: ModelArtifact, history: "SampledHistory") -> list[Figures]:
     obstacles = [_obstacle(one, trigger) for one in comparisons]
     sides = [
         side.revised(name=f"c{at}", version=version)  # Both have one name, and a draft has no version.
@@ -111,7 +116,7 @@ def _obstacle(one: Comparison, trigger: ModelArtifact) -> str | None:
     return None
 
 
-def _too_short(one: Comparison, history: SampledHistory) -> Iterator[str]:
+def _too_short(one: Comparison, history: "SampledHistory") -> Iterator[str]:
     """Complains if the history spans less time than a changed window, since old and new would then seem to agree."""
     changed = _reaches(one.before) ^ _reaches(one.after)
     for spec, table in history.tables.items():
@@ -123,7 +128,7 @@ def _too_short(one: Comparison, history: SampledHistory) -> Iterator[str]:
                 yield f"too little data: the events span {span}, and the change reaches {spell_duration(needed_us)}"
 
 
-def _not_whole(one: Comparison, history: SampledHistory) -> Iterator[str]:
+def _not_whole(one: Comparison, history: "SampledHistory") -> Iterator[str]:
     """Complains if a changed aggregate saw only the end of its window. Over one event, a mean is a median."""
     trigger = next(spec for spec in history.tables if spec.topic == one.model.on)
     times = history.tables[trigger][TIME].to_numpy()[history.triggers]
