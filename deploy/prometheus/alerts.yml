@@ -92,6 +92,14 @@ groups:
           summary: "The topic {{ $labels.topic }} cannot be read, so its models are parked and its windows null"
           runbook: docs/alerts.md#f3sourceunreadable
 
+      - alert: F3TrimFailing
+        expr: max by (job) (f3_trim_failing) == 1
+        for: 2h
+        labels: {severity: ticket}
+        annotations:
+          summary: The journal is not being trimmed, and will fill the brokers' disks
+          runbook: docs/alerts.md#f3trimfailing
+
       - alert: F3FieldVanished
         expr: max by (job, topic, field) (f3_field_vanished) == 1
         for: 2m

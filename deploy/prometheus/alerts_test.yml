@@ -215,3 +215,15 @@ tests:
           - {labels: '{alertname="F3FieldVanished"}', value: 1}
           - {labels: '{alertname="F3SourceQuiet"}', value: 1}
           - {labels: '{alertname="F3SourceUnreadable"}', value: 1}
+
+  - name: a trim that fails once is tried again before anyone is told
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'f3_trim_failing{job="f3-workers"}', values: 0x9 1x60 0x60 1x130}
+    promql_expr_test:
+      - {eval_time: 70m, expr: *firing, exp_samples: []}
+      - eval_time: 260m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="F3TrimFailing"}', value: 1}
