@@ -34,6 +34,8 @@ class WorkerReport(Record):
     warming: tuple[str, ...] = ()  # The labels ("name@3") of features and models that wait for their history.
     # Why, by label, for versions that wait until their windows are whole.
     cold: dict[str, str] = Field(default={}, exclude_if=lambda cold: not cold)
+    # Why, by model, for those that get no vectors for now or get them late.
+    parked: dict[str, str] = Field(default={}, exclude_if=lambda parked: not parked)
     features: int
     shards: tuple[int, ...]
     lag_events: int

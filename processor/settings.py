@@ -61,6 +61,10 @@ class Settings(BaseSettings):
 
     # How much event time the journal keeps to warm new features, if no window is longer.
     history: Annotated[str, AfterValidator(_check_duration)] = "30d"
+    # How long the journal is left untrimmed for a parked model.
+    parked_history: Annotated[str, AfterValidator(_check_duration)] = "7d"
+    # How much state a worker holds before it frees a store. By default a share of its container's or machine's memory.
+    state_limit_gb: float | None = Field(default=None, gt=0, le=1e6)
     trim_every_seconds: float = Field(default=3600.0, gt=0)
     snapshot_every_seconds: float = Field(default=60.0, gt=0)
     # Carry on when a source has deleted events that were never read.

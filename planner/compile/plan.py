@@ -57,6 +57,8 @@ class Plan:
     inputs_by_topic: dict[str, Frame]  # What is computed for every event, trigger or not.
     passes: list[Pass]
     shard_key: str | None
+    whole: "Plan | None" = None  # The plan that this is a part of, if any.
+    left_out: frozenset[str] = frozenset()  # The models of that plan whose stores this one lacks.
 
     @property
     def layouts(self) -> list[Layout]:
@@ -64,6 +66,8 @@ class Plan:
 
     def retention_us(self, topic: str) -> int:
         """How far behind the watermark an event of this source can still change a value."""
+        if self.whole:  # Ids are kept for as long, so a part must agree with the whole on what is a duplicate.
+            return self.whole.retention_us(topic)
         reaches = (s.retention_us for key, s in self.stores.items() if key.topic == topic and key.kind != "table")
         return max(reaches, default=self.sources[topic].grace_us)
 
@@ -75,7 +79,7 @@ class Plan:
         """A plan that fills these stores, which are of these topics, and emits nothing."""
         stores = {key: self.stores[key] for key in keys}
         sources = {topic: self.sources[topic] for topic in topics}
-        return Plan(sources, stores, _plan_inputs(sources, stores, []), [], self.shard_key)
+        return Plan(sources, stores, plan_inputs(sources, stores, []), [], self.shard_key)
 
 
 @gc_paused()
@@ -97,9 +101,9 @@ def build_plan(
     unread = answers_of(_unread_columns(feature_set))
     stores = plan_stores(served, unread, feature_set.sources, shard_key, previous.stores if previous else {})
     column_groups = column_groups if len(triggers) == 1 else 1
-    passes = [_plan_pass(*trigger, outputs, stores, column_groups) for trigger, outputs in triggers.items()]
+    passes = [plan_pass(*trigger, outputs, stores, column_groups) for trigger, outputs in triggers.items()]
     sources = dict(sorted(feature_set.sources.items()))
-    return Plan(sources, stores, _plan_inputs(sources, stores, passes), passes, shard_key)
+    return Plan(sources, stores, plan_inputs(sources, stores, passes), passes, shard_key)
 
 
 def for_requests(plan: Plan) -> Plan:
@@ -140,7 +144,7 @@ def _plan_output(feature_set: FeatureSet, model: ModelArtifact, shard_key: str |
     return ModelOutput(feature_set.layout(model), columns, answers_of(columns), shard)
 
 
-def _plan_pass(
+def plan_pass(
     topic: str,
     each: str | None,
     where: Term | None,
@@ -158,7 +162,7 @@ def _plan_pass(
     return Pass(topic, each, where, outputs, column_groups, needs_of(columns))
 
 
-def _plan_inputs(
+def plan_inputs(
     sources: dict[str, SourceSpec], stores: dict[StoreKey, StorePlan], passes: list[Pass]
 ) -> dict[str, Frame]:
     wanted: dict[str, list[Term | None]] = {topic: [] for topic in sources}

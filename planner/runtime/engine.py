@@ -99,6 +99,13 @@ class Engine:
         for store in self.stores.values():
             store.forget(from_seq)
 
+    def take_store_seconds(self) -> dict[StoreKey, float]:
+        """The time that each store has spent on events and triggers since the last call."""
+        seconds: dict[StoreKey, float] = {}
+        for runner in self._runners:
+            seconds, runner.seconds = seconds | runner.seconds, {}
+        return seconds
+
     def _counted_since(self, topic: str, events: Events) -> Events:
         if (since_us := self.plan.sources[topic].since_us) is None:
             return events

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from itertools import chain
+from time import perf_counter
 
 import numpy as np
 
@@ -31,6 +32,7 @@ class Runner:
     def __init__(self, column_group: int, stages: Iterable[Stage], stores: Mapping[StoreKey, Store]) -> None:
         self.stores, self._column_group = stores, column_group
         self._interpreter, self._answers = Interpreter(), aligned((0,))
+        self.seconds: dict[StoreKey, float] = {}  # Spent in each store, since someone took them.
         views: dict[StoreKey, list[View]] = {key: [] for key in stores}
         self._first_view: dict[int, int] = {}
         for lookup in (lookup for stage in stages for lookup in stage.lookups):
@@ -65,7 +67,9 @@ class Runner:
             for key, store in self.stores.items():
                 if key in rows or key in probes:
                     arrived = rows[key].between(*own[key.topic]) if key in rows else NO_ROWS
+                    started = perf_counter()
                     store.advance(arrived, probes.get(key, NO_PROBES), self._answers)
+                    self.seconds[key] = self.seconds.get(key, 0.0) + perf_counter() - started
             for chunk, answered in zip(chunks, slices, strict=True):
                 chunk.compute(answered, self._answers, self._interpreter)
 

@@ -170,6 +170,8 @@ class Snapshot:
                 # They come sorted, and would crowd a small table.
                 seen.expect(min(label["of"], self._size) - len(seen))
                 seen.put_back(numbers.reshape(-1, 2))
+            elif "store" in label and plan.whole and label["store"] not in unread:
+                store = None  # A part of a plan reads a part of its snapshot.
             elif "store" in label:
                 store = unread.pop(label["store"])
                 if label["leaves"] != [leaf.id for leaf in store.leaves]:

@@ -14,6 +14,7 @@ from f3.planner.compile.store_plans import StorePlan
 from f3.planner.compile.terms import StoreKey
 from f3.planner.opcodes import NEVER
 from f3.planner.runtime.engine import Engine
+from f3.planner.runtime.narrowing import without_models
 from f3.planner.state.dedupe import SeenIds
 from f3.planner.state.store import Store
 from f3.processor.journal.columns import conformed
@@ -81,6 +82,13 @@ class State:
         self.engine = Engine(state_spec.plan if only is None else state_spec.plan.state_only(only.stores, only.topics))
         self.seen = {topic: SeenIds(spec) for topic, spec in self.engine.plan.sources.items()}
         self._gaps: Mapping[str, Gaps] | None = None
+        self._left_out: frozenset[str] = frozenset()
+
+    def leave_out(self, models: Collection[str]) -> None:
+        """Computes no vectors for these models, until the next call or the next plan. Their stores are kept up."""
+        if (left_out := frozenset(models)) != self._left_out:
+            self._left_out = left_out
+            self.engine.adopt(without_models(self.state_spec.plan, left_out), {})
 
     def adopt(self, state_spec: StateSpec, missing_state: MissingState, replayed: "State | None") -> None:
         """`replayed` has the missing state, up to the same event as this."""
@@ -92,7 +100,7 @@ class State:
             filled |= {key: replayed.engine.stores[key] for key in missing_state.stores}
             self.seen |= {topic: replayed.seen[topic] for topic in missing_state.topics}
             self.trimmed_until_us |= replayed.trimmed_until_us
-        self.state_spec, self._gaps = state_spec, None
+        self.state_spec, self._gaps, self._left_out = state_spec, None, frozenset()
         self.engine.adopt(plan, filled)
 
     def drop_duplicates(self, micro_batch: MicroBatch) -> MicroBatch:

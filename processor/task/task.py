@@ -3,13 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import pairwise
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from f3.artifacts.errors import F3Error
 from f3.planner.batches import Assignment, Events, Vectors
+from f3.planner.runtime.narrowing import without_stores
 from f3.processor import metrics
 from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.reading import JournalReader
@@ -17,16 +18,14 @@ from f3.processor.journal.records import LOADED, PARTITION
 from f3.processor.journal.served import Served
 from f3.processor.kafka.reading import MissingOffset
 from f3.processor.settings import Settings
+from f3.processor.task.cutting import Cutter
 from f3.processor.task.plan_cache import PlanCache
 from f3.processor.task.progress import Progress
 from f3.processor.task.restoring import restore
 from f3.processor.task.rewind_buffer import RewindBuffer
 from f3.processor.task.snapshots import SnapshotWriter
-from f3.processor.task.state import StateSpec
+from f3.processor.task.state import MissingState, StateSpec
 from f3.processor.task.warming import Warming
-
-MICRO_BATCH_OUTPUT_BYTES = 32 << 20  # A transaction can end only between micro-batches.
-ITEMS_PER_EVENT = 100  # A guess, for a model with `each`.
 
 
 class Task:
@@ -41,7 +40,9 @@ class Task:
         assignment: Assignment,
         needed_from: int,
     ) -> None:
-        self._plans, self._warming = plans, warming
+        self._plans, self._warming, self._shed = plans, warming, plans.shed
+        self.cutter = Cutter()
+        self.counts_events = True  # In the metrics. Not so for a second task of the same process.
         self.sequencer, self.state = restore(settings, folder, plans, assignment, needed_from)
         self.served = self.sequencer.served  # What the state's plan was built from.
         self.owned = assignment.owned
@@ -66,6 +67,11 @@ class Task:
         return self.is_mid_record or self._reader.has_more
 
     @property
+    def has_shed_stores(self) -> bool:
+        """Whether it may still hold stores that were shed."""
+        return self._shed != self._plans.shed
+
+    @property
     def holds_shards_of_keys(self) -> bool:
         return any(store.sharded for store in self.state.state_spec.plan.stores.values())
 
@@ -74,7 +80,7 @@ class Task:
         if not self.is_mid_record:
             corrupt = self.sequencer.corrupt
             self._unprocessed += self._reader.micro_batches(0 if self.snapshots.is_busy else timeout)
-            metrics.CORRUPT_RECORDS.inc(self.sequencer.corrupt - corrupt)
+            metrics.CORRUPT_RECORDS.inc(self.sequencer.corrupt - corrupt if self.counts_events else 0)
             if not self._unprocessed and self.sequencer.served is not self.served and self.seq >= needed_from:
                 self._unprocessed.append(self.sequencer.empty_micro_batch())
             self._note_offset()
@@ -114,6 +120,17 @@ class Task:
         self.snapshots.cancel()
         self.state.adopt(state_spec, missing_state, replayed)
         self.served, self._recent, self._expirable = served, RewindBuffer(), None
+        self._shed = self._plans.shed
+
+    def free_shed_stores(self) -> None:
+        """The state cannot go back across this, as across a switch."""
+        plan = self.state.state_spec.plan
+        whole, self._shed = plan.whole or plan, self._plans.shed
+        if self._plans.shed_in(plan):
+            self.snapshots.cancel()
+            narrowed = without_stores(whole, self._plans.shed_in(whole))
+            self.state.adopt(replace(self.state.state_spec, plan=narrowed), MissingState(), None)
+            self._recent, self._expirable = RewindBuffer(), None
 
     def cut_upcoming(self, events: int) -> None:
         """Makes the next micro-batch no longer than this, by leaving its rest for later."""
@@ -126,24 +143,24 @@ class Task:
         if not self._deduplicated:
             whole = self._unprocessed.popleft()
             deduplicated = self.state.drop_duplicates(whole)
-            self._deduplicated += self._in_pieces(deduplicated, assignment)
-            if whole.end > self._needed_at_start:
+            self._deduplicated.append(deduplicated)
+            if self.counts_events and whole.end > self._needed_at_start:
                 _count(whole, deduplicated)
             self._note_offset()
         micro_batch = self._deduplicated.popleft()
+        if micro_batch.end > assignment.emit_from.min():
+            micro_batch, *rest = self.cutter.cut(micro_batch, self.state.engine.plan)
+            self._deduplicated.extendleft(rest)
         self._recent.add(micro_batch)
         self.seq = micro_batch.end
-        return micro_batch, self.state.run(micro_batch, assignment)
+        return micro_batch, self._timed(micro_batch, assignment)
 
-    def _in_pieces(self, micro_batch: MicroBatch, assignment: Assignment) -> list[MicroBatch]:
-        width = sum(one.width * (ITEMS_PER_EVENT if one.each else 1) for one in self.state.state_spec.plan.passes)
-        size = max(MICRO_BATCH_OUTPUT_BYTES // (4 * width + 1), 16)
-        if micro_batch.end - micro_batch.start <= size or micro_batch.end <= assignment.emit_from.min():
-            return [micro_batch]
-        return [
-            micro_batch.between(start, end)
-            for start, end in pairwise([*range(micro_batch.start, micro_batch.end, size), micro_batch.end])
-        ]
+    def _timed(self, micro_batch: MicroBatch, assignment: Assignment) -> Iterator[Vectors]:
+        """What the caller does with the vectors counts too: it is part of the same transaction."""
+        started = time.monotonic()
+        yield from self.state.run(micro_batch, assignment)
+        if micro_batch.end > assignment.emit_from.min():
+            self.cutter.note(micro_batch.end - micro_batch.start, time.monotonic() - started)
 
     def settle(self, seq: int) -> None:
         """Every shard has committed up to this sequence number, so the state will not have to go back before it."""

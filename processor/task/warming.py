@@ -111,6 +111,10 @@ class Warming:
             warmer.check()
         return warmer if warmer and warmer.is_warm else None
 
+    def states(self) -> list[State]:
+        """Those that are being filled."""
+        return [state for warmer in (self.warmer, self._claimed) if warmer and (state := warmer.state)]
+
     def drop(self) -> None:
         self._replace(None)
 

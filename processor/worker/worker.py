@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections import Counter
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from threading import Event
 
 import numpy as np
@@ -21,7 +23,7 @@ from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
 from f3.processor.task.progress import Progress
 from f3.processor.task.task import Task
-from f3.processor.worker.commit.record_collector import RecordCollector
+from f3.processor.worker.commit.record_collector import SIDE_OUTPUTS, RecordCollector
 from f3.processor.worker.commit.shards import Positions, Shards
 from f3.processor.worker.commit.transaction_manager import TransactionManager
 from f3.processor.worker.ingest.ingester import Ingester
@@ -31,6 +33,10 @@ from f3.processor.worker.monitor.gauges import announce_plan, measure_state
 from f3.processor.worker.monitor.peers import Peers
 from f3.processor.worker.monitor.reporter import Reporter
 from f3.processor.worker.monitor.trimmer import Trimmer
+from f3.processor.worker.parking.catch_up import Context, why_it_raised
+from f3.processor.worker.parking.culprits import CostMeter, raising_models
+from f3.processor.worker.parking.memory import MemoryGuard
+from f3.processor.worker.parking.parking import Parking
 from f3.processor.worker.rollout.rollout import Rollout
 from f3.processor.worker.rollout.vector_topics import VectorTopics
 from f3.processor.worker.state_folder import StateFolder
@@ -40,6 +46,7 @@ BACKLOG_EVENTS, BACKLOG_TRANSACTION_SECONDS = 30_000, 0.1  # Behind this many, t
 QUIET_COMMIT_SECONDS = 0.5  # Positions that moved without output are committed too, so that others can let go.
 SNAPSHOT_SLICE_SECONDS, MAX_SLICE_SECONDS = 0.004, 0.25
 IDLE_SECONDS = 0.02  # How long the loop waits for work before it looks at the group again.
+RECORD_BYTES = 1024  # Sending a record takes about as long as computing this much of a vector.
 DRAIN_SECONDS = 8.0
 STUCK_SECONDS = 120.0
 COMPLAINT_SECONDS = 5.0
@@ -70,6 +77,12 @@ class Worker:
         self._rollout = Rollout(settings, shards, self._vector_topics, self.progress, self._news.set, clock)
         self._monitor = ClusterMonitor(settings, peers, self._vector_topics, clock)
         self._ingester = Ingester(settings, peers, self._monitor, clock, lambda: self._rollout.has_started)
+        context = Context(
+            settings, folder.path, folder.identity.worker_id, self._rollout.plans, self._vector_topics, clock
+        )
+        self._parking, self._costs = Parking(context, self._shards), CostMeter()
+        self._collector.parked = self._parking.names
+        self._memory = MemoryGuard(settings, self._rollout.plans, self._rollout.warming)
         reporter = Reporter(
             settings,
             folder.identity.worker_id,
@@ -77,6 +90,7 @@ class Worker:
             self._rollout,
             self._monitor,
             lambda: self._ingester.unread,
+            self._parking.reasons,
             self._news,
             clock,
         )
@@ -84,13 +98,13 @@ class Worker:
             self._ingester,
             self._rollout,
             self._monitor,
-            Trimmer(settings, self.progress, self._rollout),
+            Trimmer(settings, self._trimmable, self._rollout),
             reporter,
             peers,
         ]
         self._task: Task | None = None
         self._announced: object = None
-        self._preparing: tuple[Served, Future[None]] | None = None
+        self._preparing: tuple[Served, Future[dict[str, str]]] | None = None
         self._heard: object = None
         self._restored_from = -1
         self._complained_at = -COMPLAINT_SECONDS
@@ -102,6 +116,10 @@ class Worker:
 
     def progress(self) -> Progress:
         return self._progress
+
+    def _trimmable(self) -> Progress:
+        progress = self._progress  # First, or an output could be parked and passed in between.
+        return replace(progress, settled=None) if self._parking.holds_journal() else progress
 
     def is_live(self) -> bool:
         is_stuck = self._clock.monotonic() - self._alive_at >= STUCK_SECONDS
@@ -175,6 +193,8 @@ class Worker:
             shards.join()
         if unread := shards.assigned - shards.emit_from.keys():
             shards.read_positions(unread)
+            self._parking.take_over(unread)
+        self._memory.hear(shards.shed)
         self._assignment = shards.assignment()
         # Only the shards that were just read: the others can be behind merely by events that gave no output.
         redo_from = min((shards.emit_from[shard] for shard in unread), default=NEVER)
@@ -193,6 +213,8 @@ class Worker:
                 self._assignment,
                 self._needed_from(),
             )
+        if refusals := self._transactions.take_refusals():
+            self._parking.park_writers(refusals, self._task)
         return self._task
 
     def _carries_on(self, task: Task, redo_from: int) -> bool:
@@ -229,8 +251,11 @@ class Worker:
         return min((self._shards.emit_from or self._shards.committed).values())
 
     def _work(self, task: Task) -> None:
+        self._parking.align(task)
+        if task.has_shed_stores:
+            return self._commit() if self._has_uncommitted(task) else task.free_shed_stores()
         is_open = self._transactions.opened_at is not None
-        micro_batch = task.upcoming(0 if is_open else IDLE_SECONDS, self._needed_from())
+        micro_batch = task.upcoming(0 if is_open or self._parking.has_slices else IDLE_SECONDS, self._needed_from())
         self._publish(task.progress())
         if micro_batch is not None and task.must_switch(micro_batch, self._needed_from()):
             # The state cannot go back across a switch, so nothing before one is left uncommitted.
@@ -240,8 +265,10 @@ class Worker:
                 task.switch(micro_batch.served)
             return
         if self._announce(task, micro_batch) and micro_batch is not None:
-            self._serve(task)
+            if not self._serve(task):
+                return self._abort()
             self._publish(task.progress())
+        self._parking.serve(task, self._collector)
         if self._is_time_to_commit(task, was_busy=micro_batch is not None):
             self._commit()
         task.settle(min(self._shards.committed.values()))
@@ -274,19 +301,41 @@ class Worker:
         if not wait([prepared], IDLE_SECONDS).done:
             return False
         self._preparing = None
-        prepared.result()
+        for model, reason in prepared.result().items():
+            self._parking.park(model, "topic", reason)
+        self._parking.align(task)
         announce_plan(task.state, task.served)
         self._announced = task.served
         return True
 
-    def _serve(self, task: Task) -> None:
+    def _serve(self, task: Task) -> bool:
+        """Runs a micro-batch and sends its output. False if a model raised: it is parked, and the rest must abort."""
+        started, sizes, sending = time.monotonic(), Counter[str](), None
         micro_batch, batches = task.run_micro_batch(self._assignment)
         passes, partitions = task.state.state_spec.plan.passes, self._vector_topics.partitions
         triggers = {output.layout.model: one.topic for one in passes for output in one.outputs}
-        for vectors in batches:
-            self._collector.send_vectors(vectors, triggers[vectors.layout.model], partitions)
+        try:
+            for vectors in batches:
+                sending = vectors.layout.model
+                self._collector.send_vectors(vectors, triggers[sending], partitions)
+                sizes[sending] += vectors.values.nbytes + RECORD_BYTES * len(vectors.seq)
+                sending = None
+        except Exception as error:
+            log.exception("a micro-batch failed")
+            errors = raising_models(task.state, micro_batch, self._assignment) | ({sending: error} if sending else {})
+            if not errors:
+                raise
+            for model, cause in errors.items():
+                self._parking.park(model, "computation", why_it_raised(cause))
+            return False
         if micro_batch.end > self._assignment.emit_from.min():
-            self._collector.send_side_outputs(micro_batch, self._assignment)
+            due = [name for name in SIDE_OUTPUTS if name not in self._parking.names]
+            self._collector.send_side_outputs(micro_batch, self._assignment, due)
+        events, seconds = micro_batch.end - micro_batch.start, time.monotonic() - started
+        if costly := self._costs.note(task.state, events, seconds if sizes else 0, sizes):
+            self._parking.park(costly[0], "cost", costly[1])
+            self._parking.align(task)
+        return True
 
     def _check_deployment(self, task: Task) -> None:
         activation = task.sequencer.served.activation
@@ -307,7 +356,8 @@ class Worker:
             )
 
     def _has_uncommitted(self, task: Task) -> bool:
-        return any(seq < task.seq for seq in self._shards.emit_from.values())
+        emit_from = self._shards.emit_from
+        return any(seq < task.seq for seq in emit_from.values()) or bool(emit_from and self._parking.has_uncommitted)
 
     def _commit(self) -> None:
         shards, task = self._shards, self._task
@@ -315,15 +365,21 @@ class Worker:
         if task is None or not self._has_uncommitted(task):
             return
         seqs = {shard: max(seq, task.seq) for shard, seq in shards.emit_from.items()}
-        positions = Positions(deployment=task.served.activation.deployment, seqs=seqs)
+        deployment, parked = task.served.activation.deployment, self._parking.positions()
+        positions = Positions(deployment=deployment, seqs=seqs, parked=parked, shed=self._memory.shed)
         if (membership := shards.membership()) and self._transactions.commit(positions, membership):
             shards.emit_from = {shard: seqs[shard] for shard in shards.emit_from}
-            shards.note_committed(seqs)
+            shards.note_committed(positions, seqs)
             self._collector.note_committed()
+            self._parking.note_committed()
         else:
-            shards.emit_from = {}
-            self._collector.clear()
-            self._transactions.abort()
+            self._abort()
+
+    def _abort(self) -> None:
+        """The positions are then read again, and the task goes back to them."""
+        self._shards.emit_from = {}
+        self._collector.clear()
+        self._transactions.abort()
 
     def _maintain(self, task: Task) -> None:
         now = self._clock.monotonic()
@@ -340,6 +396,7 @@ class Worker:
             metrics.RESTORING.set(not task.caught_up)
             metrics.HELD_EVENTS.set(task.sequencer.merge.held)
             measure_state(task.state)
+            self._memory.check(task)
 
     def _drain(self) -> None:
         log.info("stopping")
@@ -356,6 +413,7 @@ class Worker:
             self._task.snapshots.proceed(float("inf"))
 
     def _close(self) -> None:
+        self._parking.close()
         self._transactions.close()
         for thread in self._threads:
             thread.stop()

@@ -95,6 +95,10 @@ def _add_released(status: Status, writer: CatalogueWriter) -> None:
     informed = min(running, key=lambda report: (report.phase != "serving", report.lag_events), default=None)
     coverage = informed and Coverage(informed.sources)
     status.warnings += sorted({reason for report in running for reason in report.unread})
+    parked = {name: reason for report in running for name, reason in report.parked.items()}
+    status.warnings += [
+        f"the {name[1:]} topic is behind: {reason}" for name, reason in sorted(parked.items()) if name.startswith(".")
+    ]
     for name, versions in serving.catalogue.versions.items():
         current = serving.current(name)
         name_status = status.names[name] = _name_status(current or versions[max(versions)], current is not None)
@@ -105,7 +109,9 @@ def _add_released(status: Status, writer: CatalogueWriter) -> None:
                 name_status.state, name_status.reason = "warming", why_null(coldest)
         if current and informed and (trouble := _source_trouble(current, informed, unread)):
             name_status.state, name_status.reason = "parked", trouble
-        if current and current.label in cold:
+        if current and name in parked:
+            name_status.state, name_status.reason = "parked", parked[name]
+        elif current and current.label in cold:
             name_status.state, name_status.reason = "warming", cold[current.label]
         elif current and current.label in warming:
             name_status.state, name_status.reason = "warming", "the workers are computing it from history"

@@ -1,7 +1,8 @@
 """Encodes vectors, late events and dead letters, and sends them in the open transaction."""
 
+import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import repeat
 from operator import itemgetter
 from typing import Any
@@ -21,6 +22,7 @@ from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.kafka.topics import Topics, record_limits
 from f3.processor.settings import Settings
 from f3.processor.worker.commit.partitioner import partition_keys
+from f3.processor.worker.commit.refusals import Probe
 from f3.processor.worker.commit.side_outputs import SideOutput, cut_to_fit, dead_letters, late_events, unsendable
 from f3.processor.worker.commit.transaction_manager import TransactionManager
 
@@ -28,14 +30,18 @@ SLICE_BYTES = 1 << 20  # Encoded and sent while it is in the cache.
 UNSENT_BYTES = 12 << 20
 SAMPLED_ROWS = 16
 ANY_PARTITION = -1
+LATE, DEAD_LETTERS = SIDE_OUTPUTS = ".late", ".dead-letters"  # Parked under these names, which no model can have.
+
+log = logging.getLogger("f3.worker")
 
 
 class RecordCollector:
     """Counts what it sends, for the metrics to show only if the transaction commits. For one thread."""
 
-    def __init__(self, settings: Settings, transactions: TransactionManager, clock: Clock) -> None:
+    def __init__(self, settings: Settings, transactions: TransactionManager | Probe, clock: Clock) -> None:
         self._topics, self._transactions, self._clock = Topics(settings), transactions, clock
         self._limits = record_limits(settings, self._topics.late, self._topics.dead_letters)
+        self.parked: Collection[str] = ()
         self._counts: Counter[Any] = Counter()
         self._sampled_time_us: int | None = None
 
@@ -51,18 +57,20 @@ class RecordCollector:
             self._transactions.send(destination, *_in_runs(encoded, homes[start : start + size]))
             for row, reason in encoded.refused:
                 self._counts[metrics.VECTORS, layout.model] -= 1
-                self._send_side_output(
-                    self._topics.dead_letters, unsendable(topic, events.slice(start + row, 1), reason)
-                )
+                letter = unsendable(topic, events.slice(start + row, 1), reason)
+                if DEAD_LETTERS in self.parked:  # Their catch-up computes no vectors, so it will not find this one.
+                    log.error("model %r has no vector, and no dead letter, for %s", layout.model, letter.headers)
+                else:
+                    self._send_side_output(self._topics.dead_letters, letter)
         sample = values[:SAMPLED_ROWS]
         self._counts[metrics.SAMPLED_VALUES, layout.model] += sample.size
         self._counts[metrics.SAMPLED_NULLS, layout.model] += int(np.isnan(sample).sum())
         self._sampled_time_us = self._sampled_time_us or vectors.events[TIME][0].as_py()
 
-    def send_side_outputs(self, micro_batch: MicroBatch, assignment: Assignment) -> None:
-        for side_output in late_events(micro_batch, assignment):
+    def send_side_outputs(self, micro_batch: MicroBatch, assignment: Assignment, names: Collection[str]) -> None:
+        for side_output in late_events(micro_batch, assignment) if LATE in names else ():
             self._send_side_output(self._topics.late, side_output)
-        for side_output in dead_letters(micro_batch, assignment):
+        for side_output in dead_letters(micro_batch, assignment) if DEAD_LETTERS in names else ():
             self._send_side_output(self._topics.dead_letters, side_output)
 
     def _send_side_output(self, destination: str, side_output: SideOutput) -> None:

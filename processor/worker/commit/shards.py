@@ -24,12 +24,37 @@ from f3.processor.kafka.topics import Topics
 from f3.processor.settings import Settings
 
 COMMITTED_TIMEOUT_SECONDS = 3.0
+MAX_METADATA_BYTES = 4096  # Kafka's default offset.metadata.max.bytes.
+
+
+class Parked(Record):
+    """Where an output stands that is behind its shards."""
+
+    since_ms: Count
+    seqs: dict[int, Count]  # By shard.
 
 
 class Positions(Record):
     format_version: Literal[1] = 1
     deployment: str
     seqs: dict[int, Count] = Field(alias="orders")  # By shard.
+    parked: dict[str, Parked] = Field(default={}, exclude_if=lambda parked: not parked)  # By model or side output.
+    # By the label of a store that was freed, the limit on state that it did not fit in.
+    shed: dict[str, Count] = Field(default={}, exclude_if=lambda shed: not shed)
+    # What is parked did not fit in an offset's metadata, so only the topic has it.
+    is_abridged: bool = Field(default=False, exclude_if=lambda is_abridged: not is_abridged)
+
+    def parked_in(self, shard: int) -> dict[str, Parked]:
+        own = ((name, one) for name, one in self.parked.items() if shard in one.seqs)
+        return {name: Parked(since_ms=one.since_ms, seqs={shard: one.seqs[shard]}) for name, one in own}
+
+    def metadata_of(self, shard: int) -> str:
+        """One shard's positions, for its offset."""
+        own = self.model_copy(update={"seqs": {shard: self.seqs[shard]}, "parked": self.parked_in(shard)})
+        if len(text := own.model_dump_json()) <= MAX_METADATA_BYTES or not own.parked:
+            return text
+        latest = max(own.parked, key=lambda name: own.parked[name].since_ms)  # It holds the journal for longest.
+        return own.model_copy(update={"parked": {latest: own.parked[latest]}, "is_abridged": True}).model_dump_json()
 
 
 class Shards:
@@ -42,6 +67,8 @@ class Shards:
         self.has_joined = self.has_heard = False
         self.emit_from: dict[int, int] = {}  # For the assigned shards whose position has been read.
         self.committed = dict.fromkeys(range(count), 0)  # For all, as last heard. Never too high.
+        self.parked: dict[int, dict[str, Parked]] = {}  # For all, as last heard.
+        self.shed: dict[str, int] = {}
         self.deployments: set[str] = set()  # Those that the positions belong to.
 
     def _connect(self) -> Consumer:
@@ -102,9 +129,12 @@ class Shards:
         if failed := [partition.error for partition in found if isinstance(partition.error, KafkaError)]:
             raise self._unknown(failed[0])
         stored = [partition.metadata.encode() for partition in found if partition.metadata]
-        if len(stored) < len(wanted):
-            stored += [record.value() or b"" for record in read_all(self._settings, self.topic)]
-        self.hear(stored)
+        heard = self._parse(stored)
+        if len(heard) < len(wanted) or any(positions.is_abridged for positions in heard):
+            in_topic = self._parse(record.value() or b"" for record in read_all(self._settings, self.topic))
+            heard = [*in_topic, *(positions for positions in heard if not positions.is_abridged)]
+        for positions in heard:
+            self.note_committed(positions, shards)
         self.emit_from |= {shard: self.committed[shard] for shard in shards if shard in self.assigned}
 
     def _unknown(self, error: KafkaError) -> clients.Unreachable:
@@ -113,20 +143,26 @@ class Shards:
         )
 
     def hear(self, stored: Iterable[bytes]) -> None:
-        """Parses positions as Kafka stores them, and notes them as committed. Raises F3Error."""
-        for raw in filter(None, stored):
-            try:
-                positions = checked(Positions, parse_versioned(raw))
-            except InvalidArtifact as error:
-                raise F3Error(f"cannot read a shard's position in {self.topic!r}: {error}") from None
-            if positions.deployment:  # History can be loaded, and passed, before the first plan names it.
-                self.deployments.add(positions.deployment)
-            self.note_committed(positions.seqs)
+        """Notes other workers' positions, as Kafka stores them. They may be stale. Raises F3Error."""
+        for positions in self._parse(stored):
+            self.note_committed(positions, positions.seqs.keys() - self.emit_from.keys())
 
-    def note_committed(self, seqs: dict[int, int]) -> None:
-        self.committed |= {
-            shard: max(seq, self.committed[shard]) for shard, seq in seqs.items() if shard in self.committed
-        }
+    def _parse(self, stored: Iterable[bytes]) -> list[Positions]:
+        try:
+            return [checked(Positions, parse_versioned(raw)) for raw in stored if raw]
+        except InvalidArtifact as error:
+            raise F3Error(f"cannot read a shard's position in {self.topic!r}: {error}") from None
+
+    def note_committed(self, positions: Positions, shards: Collection[int]) -> None:
+        """Takes what is parked only for these shards. It comes first: trimming must not hear of a position before."""
+        if positions.deployment:  # History can be loaded, and passed, before the first plan names it.
+            self.deployments.add(positions.deployment)
+        self.shed |= {label: max(limit, self.shed.get(label, 0)) for label, limit in positions.shed.items()}
+        for shard, seq in positions.seqs.items():
+            if shard in self.committed:
+                if shard in shards:
+                    self.parked[shard] = positions.parked_in(shard)
+                self.committed[shard] = max(seq, self.committed[shard])
 
     def assignment(self) -> Assignment:
         emit_from = np.full(self.count, NEVER)

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import repeat
 from typing import Any, cast
 
@@ -19,8 +20,10 @@ from f3.processor.kafka.topics import Topics
 from f3.processor.kafka.writing import await_replies
 from f3.processor.settings import Settings
 from f3.processor.threads import SerialExecutor
+from f3.processor.worker.commit.abort_finisher import AbortFinisher
 from f3.processor.worker.commit.fencing import transactional_id, was_fenced_by_peer
 from f3.processor.worker.commit.hanging_transactions import StillOpen, make_sure_of_abort
+from f3.processor.worker.commit.refusals import DeliveryErrors, Probe, unavailable
 from f3.processor.worker.commit.shards import Positions
 from f3.processor.worker.state_folder import AbortedTransaction, StateFolder, new_id
 
@@ -28,6 +31,7 @@ UNSENT_BYTES = 12 << 20
 REQUEST_SECONDS = 3.0
 LEAST_TIMEOUT_SECONDS = 1.0  # Of a transaction, in librdkafka.
 HANGING_SECONDS = 30.0  # By now Kafka would have ended the transaction of a worker that crashed.
+LEADERLESS_SECONDS = 5.0  # An election takes less. After this an abort is finished in the background.
 PRODUCING = {
     "linger.ms": 3,  # A commit sends whatever waits.
     "retry.backoff.ms": 1,  # A transaction that starts right after another is told to try again.
@@ -56,6 +60,15 @@ class TransactionManager:
         self._must_renew_id = folder.identity.is_in_doubt
         folder.note(is_in_doubt=True)
         self._failure: KafkaError | None = None
+        self._delivery_errors = DeliveryErrors()
+        self._refusals: dict[str, str] = {}
+        self._leaderless_since: float | None = None
+        self._finishers: dict[str, AbortFinisher] = {}  # By producer id.
+
+    def take_refusals(self) -> dict[str, str]:
+        """Why, by topic, for the output topics that have made a transaction fail since the last call."""
+        refusals, self._refusals = self._refusals, {}
+        return refusals
 
     def connect(self) -> None:
         """Ends what this worker or its predecessor had open, so that no commit includes it. Raises Unreachable."""
@@ -67,8 +80,20 @@ class TransactionManager:
             self._folder.note(producer_id=new_id(), aborted=None)
             self._producer, self._must_renew_id = None, False
             self._producer = self._start_producer()
+        if self._folder.identity.unfinished:
+            self._tend_finishers(self._folder.identity.unfinished)
+
+    def _tend_finishers(self, unfinished: dict[str, AbortedTransaction]) -> None:
+        for producer_id, aborted in unfinished.items():
+            if producer_id not in self._finishers:
+                start = partial(self._start_producer, producer_id)
+                self._finishers[producer_id] = AbortFinisher(self._settings, aborted, start)
+        if done := [producer_id for producer_id in unfinished if self._finishers[producer_id].is_done]:
+            self._folder.note(unfinished={key: one for key, one in unfinished.items() if key not in done})
 
     def close(self) -> None:
+        for finisher in self._finishers.values():
+            finisher.stop()
         if self.opened_at is not None:
             with suppress(F3Error):
                 self.abort()
@@ -77,6 +102,7 @@ class TransactionManager:
 
     def _finish_abort(self, producer: Producer, aborted: AbortedTransaction) -> None:
         blocked_since, self._blocked_since = self._blocked_since, None
+        leaderless_since, self._leaderless_since = self._leaderless_since, None
         try:
             make_sure_of_abort(producer, self._settings, aborted)
             self._folder.note(aborted=None)
@@ -86,13 +112,25 @@ class TransactionManager:
                 raise
             log.error("%s. Its readers wait, and the other partitions are served", error)
             self._must_renew_id = True
+        except F3Error as error:
+            now, identity = self._clock.monotonic(), self._folder.identity
+            if not (reasons := unavailable(self._settings, aborted.topics)):
+                raise
+            leaderless_since = leaderless_since or now
+            if isinstance(error, clients.Unreachable) and now - leaderless_since < LEADERLESS_SECONDS:
+                self._leaderless_since = leaderless_since
+                raise
+            unfinished = identity.unfinished | {identity.producer_id: aborted}
+            self._folder.note(producer_id=new_id(), aborted=None, unfinished=unfinished)
+            self._refusals, self._must_renew_id = self._refusals | reasons, True
         except KafkaException as error:
             self._drop_producer()
             raise clients.Unreachable(str(clients.failure(self._settings, "abort a transaction", error))) from None
 
-    def _start_producer(self) -> Producer:
-        id = transactional_id(self._settings, self._folder.identity.producer_id)
-        producer = clients.producer(self._settings, {"transactional.id": id}, defaults=PRODUCING)
+    def _start_producer(self, producer_id: str | None = None) -> Producer:
+        id = transactional_id(self._settings, producer_id or self._folder.identity.producer_id)
+        fixed = {"transactional.id": id, "on_delivery": self._delivery_errors}
+        producer = clients.producer(self._settings, fixed, defaults=PRODUCING)
         try:
             self._retry(lambda: producer.init_transactions(REQUEST_SECONDS))
         except KafkaException as error:
@@ -131,6 +169,8 @@ class TransactionManager:
                 producer.poll(0.002)
         except KafkaException as error:
             self._failure = error.args[0]
+            if not clients.is_denied(error.args[0]):  # That may be about any topic of the transaction.
+                self._delivery_errors.note(topic, error.args[0])
         except BufferError:
             self._failure = KafkaError(KafkaError._QUEUE_FULL)
 
@@ -139,12 +179,7 @@ class TransactionManager:
         shards = self._topics.shards
         key = ",".join(map(str, sorted(positions.seqs)))
         self.send(shards, [positions.model_dump_json().encode()], [key], [0])
-        offsets = [
-            TopicPartition(
-                shards, shard, 0, Positions(deployment=positions.deployment, seqs={shard: seq}).model_dump_json()
-            )
-            for shard, seq in positions.seqs.items()
-        ]
+        offsets = [TopicPartition(shards, shard, 0, positions.metadata_of(shard)) for shard in positions.seqs]
         producer = self._producer
         assert producer is not None
         try:
@@ -160,7 +195,7 @@ class TransactionManager:
 
     def _end_with_commit(self, producer: Producer) -> None:
         try:
-            self._retry(lambda: producer.commit_transaction(REQUEST_SECONDS))
+            self._retry(lambda: producer.commit_transaction(REQUEST_SECONDS), lambda: self._is_held_up(producer))
         except KafkaException as error:
             cause = error.args[0]
             never_asked = cause.retriable() and _unanswered(producer)  # It waits for all records first.
@@ -169,6 +204,27 @@ class TransactionManager:
             if not (never_asked or cause.txn_requires_abort() or timed_out):
                 self._written, self._must_renew_id = set(), True  # It may have gone through.
             raise
+
+    def _is_held_up(self, producer: Producer) -> bool:
+        """Whether a commit waits for records whose topic is gone or has no leader."""
+        if _unanswered(producer) and (reasons := unavailable(self._settings, self._written)):
+            self._refusals |= reasons
+            producer.purge(in_flight=False, blocking=False)
+            return True
+        return False
+
+    def _note_refusals(self, failure: KafkaError) -> None:
+        """Raises F3Error if access was denied to something else than an output topic."""
+        self._refusals |= self._delivery_errors.take(self._settings)
+        if failure.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:  # librdkafka does not say to which.
+            self._refusals = {}
+            for topic in sorted(self._written - {self._topics.shards}):
+                probe = Probe(self._settings, self._folder.identity.worker_id, topic)
+                probe.send(topic, [b""], [b"probe"], [0])
+                if reason := probe.refusal():
+                    self._refusals[topic] = reason
+        if clients.is_denied(failure) and not self._refusals:
+            raise clients.failure(self._settings, "commit vectors", failure)
 
     def _send_offsets(self, producer: Producer, offsets: list[TopicPartition], membership: Any) -> None:
         """Sends them from a thread that can be left behind.
@@ -197,11 +253,9 @@ class TransactionManager:
     def abort(self) -> None:
         """Aborts the open transaction. If that fails it drops the producer, and the next one's start aborts it."""
         failure, producer = self._failure, self._producer
-        if failure is not None and clients.is_denied(failure):
-            raise clients.failure(self._settings, "commit vectors", failure)
         log.warning(
             "abandoned a transaction, whose work will be done again: %s",
-            failure.str() if failure else "the worker has lost its shards, or is stopping",
+            failure.str() if failure else "the worker has lost its shards, has parked a model, or is stopping",
         )
         metrics.ABORTS.inc()
         if self._written and not self._settings.embedded:
@@ -222,7 +276,13 @@ class TransactionManager:
                 producer.abort_transaction(REQUEST_SECONDS)
             except KafkaException:
                 self._drop_producer()
-        self._reset()
+        try:
+            if failure is not None:
+                self._note_refusals(failure)
+        finally:
+            self._reset()
+        if self._refusals:  # It would remember the refusal, or the sequence numbers of a topic that was deleted.
+            self._drop_producer()
 
     def _was_fenced_by_peer(self) -> bool:
         return was_fenced_by_peer(self._settings, self._folder.identity.producer_id)
@@ -231,7 +291,7 @@ class TransactionManager:
         self.opened_at = self._failure = None
         self._written.clear()
 
-    def _retry(self, request: Callable[[], object]) -> None:
+    def _retry(self, request: Callable[[], object], is_futile: Callable[[], bool] = lambda: False) -> None:
         """Repeats a request for as long as Kafka says that it may yet succeed, or until the worker gives up."""
         for _ in attempts(math.inf, pause_seconds=0, giving_up=self._giving_up):
             try:
@@ -239,7 +299,7 @@ class TransactionManager:
                 return
             except KafkaException as error:
                 failure: KafkaError = error.args[0]
-            if not failure.retriable():
+            if not failure.retriable() or is_futile():
                 break
         raise KafkaException(failure)
 

@@ -33,13 +33,14 @@ class Reporter(Background):
         rollout: Rollout,
         monitor: ClusterMonitor,
         unread: Callable[[], Mapping[str, str]],
+        parked: Callable[[], Mapping[str, str]],
         news: Event,
         clock: Clock,
     ) -> None:
         super().__init__()
         self._topic, self._worker_id = Topics(settings).status, worker_id
         self._progress, self._rollout, self._monitor, self._news = progress, rollout, monitor, news
-        self._unread, self._clock = unread, clock
+        self._unread, self._parked, self._clock = unread, parked, clock
         self._health = SourceHealth()
         self._producer = clients.producer(settings, defaults=REPORTING)
 
@@ -85,6 +86,7 @@ class Reporter(Background):
             plan=served.id,
             catalogue_offset=offset,
             warming=warming[:MAX_WARMING_REPORTED],
+            parked=dict(islice({**self._rollout.refused, **self._parked()}.items(), MAX_WARMING_REPORTED // 10)),
             features=served.feature_count,
             shards=tuple(progress.owned.nonzero()[0].tolist()),
             lag_events=self._monitor.lag_events,

@@ -68,7 +68,7 @@ class Rollout(Background):
         self._progress, self._on_settled = progress, on_settled
         self._producer = clients.producer(settings, defaults=WRITING | {"delivery.report.only.error": False})
         self.plans, self._vector_topics = PlanCache(), vector_topics
-        self._refused: set[str] = set()  # Models whose topics cannot be used.
+        self.refused: Mapping[str, str] = {}  # Why, for new models whose topics cannot be used.
         self.warming = Warming(settings, lambda: progress().offset)
         self.wanted_plan: Plan | None = None  # While it waits for history, which must not be trimmed.
         self.settled = Settled()
@@ -177,9 +177,9 @@ class Rollout(Background):
 
     def _circumstances(self, progress: Progress) -> tuple[Any, ...]:
         """All that could change the proposal, apart from the catalogue."""
-        retries = self._refused and int(time.monotonic() / RETRY_SECONDS)
+        retries = self.refused and int(time.monotonic() / RETRY_SECONDS)
         joined = progress.served.activation.warming and progress.caught_up_topics()
-        warmers = self.warming.warmer, self.warming.finished()
+        warmers = self.warming.warmer, self.warming.finished(), self.plans.shed
         is_whole = [progress.watermark_us(one.trigger) >= one.whole_from_us for one in self.settled.cold.values()]
         history = progress.loads, progress.rereads, is_whole, self.settled.cold and progress.losses
         return progress.served, progress.owned.tobytes(), warmers, retries, joined, history, self.has_started
@@ -200,10 +200,12 @@ class Rollout(Background):
         is_from_version_1 = bool(whole.activation.reads and not old.reads)
         if (is_decided and not (old.warming or self._shard_key or is_from_version_1)) or not whole.changes_anything:
             self.warming.drop()
-            self.wanted_plan = None
+            self.wanted_plan, self.refused = None, {}
             return Settled(catalogue_offset)
 
-        self._refused = self._vector_topics.refused_among(wanted.models, self._refused)
+        # One that is served already is parked instead, and takes its releases as usual.
+        new_models = wanted.models.keys() - served.feature_set.models.keys()
+        self.refused = self._vector_topics.refused_among(sorted(new_models), self.refused)
         # A worker that is starting has no vectors to keep flowing, but must still learn if a new version is cold.
         may_join_at_once = not self.has_started and _has_only_new_names(whole)
         joining = set() if may_join_at_once else joining_topics(served, wanted, progress.caught_up_topics())
@@ -219,7 +221,7 @@ class Rollout(Background):
             read_ahead = joining - {model.on for model in ready.models.values()}
             target = propose(served, ready, read_ahead, warming=labels_lacking(ready, wanted), **history, **common)
         state_spec, missing_state = self._needs(progress, serving, target)
-        if not (read_ahead or self._refused or missing_state) and target.changes_anything:
+        if not (read_ahead or self.refused or missing_state) and target.changes_anything:
             return target
 
         # With no vectors flowing, a head start would only spend the sources' backlog on an unfinished plan.
@@ -231,7 +233,7 @@ class Rollout(Background):
                     return part
         if missing_state and (self.warming.warmer is None or self.warming.finished()):
             self.warming.start(state_spec, missing_state, progress.owned)
-        elif not (missing_state or read_ahead or self._refused):
+        elif not (missing_state or read_ahead or self.refused):
             self.warming.drop()
         return Settled(catalogue_offset, labels_lacking(served.feature_set, wanted), cold)
 
@@ -276,7 +278,7 @@ class Rollout(Background):
             held |= {key: warmer.state_spec.plan.stores[key] for key in warmer.missing_state.stores}
 
         def waits(artifact: Artifact) -> bool:
-            if artifact.name in self._refused or any(spec.topic in joining for spec in artifact.sources):
+            if artifact.name in self.refused or any(spec.topic in joining for spec in artifact.sources):
                 return True
             columns = [lower(node) for node in artifact.graph] if isinstance(artifact, FeatureArtifact) else []
             needed = plan_stores({}, answers_of(columns), self._wanted.sources, shard_key, {})

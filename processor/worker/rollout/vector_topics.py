@@ -1,7 +1,7 @@
 """Makes what must exist in Kafka before a model's first vector: its topic and its layout."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
 
 from f3.artifacts.errors import F3Error
@@ -26,20 +26,23 @@ class VectorTopics:
         self._layouts_written: set[int] = set()
         self.partitions: Mapping[str, int] = {}  # By topic. Never changed in place, so any thread may read it.
 
-    def prepare(self, plan: Plan) -> Future[None]:
-        """Starts to create the plan's topics and to write its layouts. The future may raise F3Error."""
+    def prepare(self, plan: Plan) -> Future[dict[str, str]]:
+        """Starts to create the plan's topics and to write its layouts.
+
+        The future says why, by model, for topics that cannot be used. It may raise F3Error.
+        """
         return self._executor.submit(lambda: self._prepare(plan))
 
     def note_partitions(self, counts: Mapping[str, int]) -> None:
         """Takes partition counts that another thread has looked up. Does not wait."""
         self._executor.submit(lambda: self._note_partitions(counts))
 
-    def refused_among(self, models: Iterable[str], reported: set[str]) -> set[str]:
-        """Creates the models' topics on the caller's thread, and returns the models whose topics cannot be used.
+    def refused_among(self, models: Iterable[str], reported: Collection[str]) -> dict[str, str]:
+        """Creates the models' topics on the caller's thread, and says why, by model, for those that cannot be used.
 
         Logs those that are not among `reported`. Raises Unreachable.
         """
-        refused = set()
+        refused = {}
         for model in models:
             try:
                 if counts := self._create_if_unknown(model):
@@ -47,7 +50,7 @@ class VectorTopics:
             except clients.Unreachable:
                 raise
             except F3Error as error:
-                refused.add(model)
+                refused[model] = str(error)
                 if model not in reported:
                     log.error("cannot serve model %r yet: %s", model, error)
         return refused
@@ -55,12 +58,19 @@ class VectorTopics:
     def close(self) -> None:
         self._executor.close()
 
-    def _prepare(self, plan: Plan) -> None:
+    def _prepare(self, plan: Plan) -> dict[str, str]:
+        refused = {}
         for layout in plan.layouts:
-            self._note_partitions(self._create_if_unknown(layout.model))
+            try:
+                self._note_partitions(self._create_if_unknown(layout.model))
+            except clients.Unreachable:
+                raise
+            except F3Error as error:
+                refused[layout.model] = str(error)
         if unwritten := [layout for layout in plan.layouts if layout.id not in self._layouts_written]:
             write_layouts(self._producer, self._settings, unwritten)
             self._layouts_written.update(layout.id for layout in unwritten)
+        return refused
 
     def _note_partitions(self, counts: Mapping[str, int]) -> None:
         self.partitions = {**self.partitions, **counts}

@@ -5,14 +5,17 @@ import re
 import time
 
 import pytest
+from confluent_kafka.admin import AclBinding, AclBindingFilter
 
 import f3
 from f3.processor.kafka import clients
 from f3.processor.kafka.topics import create_topic
 from f3.processor.kafka.writing import write
+from tests.processor.worker.shop import Shop
 from tests.support.brokers import fresh_settings
 from tests.support.processes import ROOT, Commands, free_port
 from tests.support.secured import SecuredBroker, password_of
+from tests.support.serving import Deployment
 from tests.support.vectors import read_events
 
 EVENTS = "ad-events"
@@ -72,6 +75,28 @@ def test_a_publisher_a_worker_and_a_reader_work_with_the_documented_acls(broker,
         publisher.run("retire", "ranker", *flags)
         assert (worker.stop(), service.stop()) == (0, 0)
         assert password_of("worker") not in worker.log and "uthoriz" not in worker.log + service.log
+
+
+@pytest.mark.parametrize("operation", ["WRITE", "ALL"])
+def test_a_model_whose_topic_may_not_be_written_is_parked_until_it_may(broker, tmp_path, operation):
+    plain = fresh_settings(broker.address)
+    broker.allow([("worker", "ALL", kind, f"{plain.namespace}*") for kind in ("TOPIC", "GROUP", "TRANSACTIONAL_ID")])
+    with Deployment(plain, tmp_path) as deployment:
+        shop = Shop(deployment).publish()
+        deployment.publish(*shop.features, f3.Model("other", shop.features, on=shop.source))
+        worker = deployment.start(bootstrap_servers=broker.secured_address, kafka=settings_of(broker, "worker").kafka)
+        shop.send(20)
+        shop.check()
+        denial = "TOPIC", deployment.topics.vectors("m"), "literal", "User:worker", "*", operation, "deny"
+        for creation in deployment.admin.create_acls([AclBinding(*denial)]).values():
+            creation.result()
+        deployment.until(lambda: deployment.admin.describe_acls(AclBindingFilter(*denial)).result())
+        shop.send(20)
+        deployment.vectors(40, "other")
+        assert worker.worker._parking.reasons().keys() == {"m"}
+        for deletion in deployment.admin.delete_acls([AclBindingFilter(*denial)]).values():
+            deletion.result()
+        shop.check()
 
 
 @pytest.mark.parametrize(

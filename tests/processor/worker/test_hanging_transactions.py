@@ -4,6 +4,7 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import NewTopic
 
+import f3
 from f3.processor.clock import SYSTEM_CLOCK
 from f3.processor.kafka import clients
 from f3.processor.worker.commit import transaction_manager
@@ -182,4 +183,17 @@ def test_an_abort_behind_a_transaction_that_hangs_holds_up_a_worker_only_for_a_w
     assert "look for a hanging transaction" in caplog.text and "aborting again" not in caplog.text
     assert worker.folder.identity.producer_id != first_id
     hanging.abort_transaction()
+    shop.check()
+
+
+def test_a_model_whose_partition_is_away_is_parked_while_another_is_served(deployment, shop, vectors_node, monkeypatch):
+    monkeypatch.setattr(transaction_manager, "LEADERLESS_SECONDS", 0.1)
+    deployment.publish(*shop.features, f3.Model("other", shop.features, on=shop.source))
+    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
+    thaw.set()
+    deployment.vectors(100, "other")
+    shop.send(50)
+    deployment.vectors(150, "other")
+    assert "no leader" in worker.worker._parking.reasons()["m"]
+    vectors_node.start()
     shop.check()

@@ -1,0 +1,75 @@
+"""Frees the costliest new store when the state nears the memory that the process has."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from f3.planner.compile.terms import StoreKey
+from f3.planner.state.store import Store
+from f3.processor import metrics
+from f3.processor.settings import Settings
+from f3.processor.task.plan_cache import PlanCache, store_label
+from f3.processor.task.task import Task
+from f3.processor.task.warming import Warming
+
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+DEFAULT_SHARE = 0.6  # The rest is for the process itself, for stores that are growing, and for catch-ups.
+COSTLY_SHARE = 0.25  # Of the largest store. Freeing a smaller one would park its models to no avail.
+LEAST_SHARE = 0.02  # Of the limit, for the same reason.
+LABELS_KEPT = 16
+
+log = logging.getLogger("f3.worker")
+
+
+def state_limit_bytes(settings: Settings) -> int:
+    if settings.state_limit_gb is not None:
+        return int(settings.state_limit_gb * 1e9)
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # With no limit, it says "max".
+            limits.append(int(Path(path).read_text()))
+    return int(DEFAULT_SHARE * min(limits))
+
+
+class MemoryGuard:
+    """What it sheds is committed with the positions, and no worker with the same limit or less builds that again."""
+
+    def __init__(self, settings: Settings, plans: PlanCache, warming: Warming) -> None:
+        self._limit, self._plans, self._warming = state_limit_bytes(settings), plans, warming
+        self._first_seen: dict[StoreKey, int] = {}  # The offset of the activation that brought each store.
+        self.shed: dict[str, int] = {}  # By the store's label, the limit that it did not fit in.
+        metrics.STATE_LIMIT.set(self._limit)
+
+    def hear(self, shed: dict[str, int]) -> None:
+        unknown = shed.keys() - self._plans.shed
+        if news := {label: shed[label] for label in unknown if shed[label] >= self._limit}:
+            self._shed(news)
+
+    def check(self, task: Task) -> None:
+        """Sheds one store if the serving and warming states together are over the limit."""
+        states = [task.state, *self._warming.states()]
+        stores = [(store.nbytes, store) for state in states for store in state.engine.stores.values()]
+        offset = task.served.offset
+        self._first_seen = {key: self._first_seen.get(key, offset) for key in task.state.engine.stores}
+        ids = sum(seen.nbytes for state in states for seen in state.seen.values())
+        if not stores or ids + sum(size for size, _ in stores) <= self._limit or task.has_shed_stores:
+            return
+        least = max(COSTLY_SHARE * max(size for size, _ in stores), LEAST_SHARE * self._limit)
+
+        def newness(candidate: tuple[int, Store]) -> tuple[int, int]:
+            size, store = candidate
+            is_serving = task.state.engine.stores.get(store.key) is store
+            return self._first_seen[store.key] if is_serving else offset + 1, size
+
+        if costly := [one for one in stores if one[0] >= least]:
+            size, store = max(costly, key=newness)
+            keys = ", ".join(path for path, _ in store.key.keys)
+            log.error("state is over its limit: freeing %d MB of %r by (%s)", size / 1e6, store.key.topic, keys)
+            self._shed({store_label(store.key, store.plan): self._limit})
+
+    def _shed(self, news: dict[str, int]) -> None:
+        self.shed = dict([*self.shed.items(), *news.items()][-LABELS_KEPT:])
+        self._plans.shed |= frozenset(news)
+        self._warming.drop()
+        self._warming.drop_claimed()
