@@ -216,7 +216,9 @@ class TransactionManager:
     def _note_refusals(self, failure: KafkaError) -> None:
         """Raises F3Error if access was denied to something else than an output topic."""
         self._refusals |= self._delivery_errors.take(self._settings)
-        if failure.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:  # librdkafka does not say to which.
+        # librdkafka does not say which topic was denied. If it heard of that between two calls, not even that one was.
+        is_unexplained = failure.code() == KafkaError._STATE and not self._refusals
+        if is_unexplained or failure.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
             self._refusals = {}
             for topic in sorted(self._written - {self._topics.shards}):
                 probe = Probe(self._settings, self._folder.identity.worker_id, topic)
