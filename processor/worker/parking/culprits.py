@@ -10,7 +10,8 @@ from f3.planner.runtime.narrowing import outputs_of, stores_read_by
 from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.task.state import State
 
-SLOW_SECONDS = 0.05  # A quicker micro-batch delays nobody, and its time is mostly overhead.
+# A micro-batch that is quicker and smaller than these delays nobody, and its time is mostly overhead.
+SLOW_SECONDS, LARGE_BYTES = 0.05, 8 << 20
 PERIOD_SECONDS, LEAST_SLOW_MICRO_BATCHES, BUSY_SHARE = 1.0, 3, 0.5
 COSTLY_EVENT_SECONDS = 50e-6  # Below this, the models get through a backlog sooner together than apart.
 COSTLIER_TIMES = 4
@@ -31,7 +32,7 @@ class CostMeter:
     def note(self, state: State, events: int, seconds: float, sizes: Mapping[str, int]) -> tuple[str, str] | None:
         """Takes a micro-batch's time, and its bytes by model. Returns the model to park and why, if there is one."""
         by_store, now = state.engine.take_store_seconds(), time.monotonic()
-        if seconds < SLOW_SECONDS or len(state.engine.plan.layouts) < 2:
+        if (seconds < SLOW_SECONDS and sum(sizes.values()) < LARGE_BYTES) or len(state.engine.plan.layouts) < 2:
             return None
         if not self._micro_batches or sum(self._seconds.values()) + seconds < BUSY_SHARE * (now - self._began_at):
             self._begin(now - seconds)

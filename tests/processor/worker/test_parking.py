@@ -108,7 +108,7 @@ def test_a_kill_while_parked_and_another_while_catching_up_lose_and_repeat_nothi
 def test_slices_in_a_transaction_that_a_rival_fences_are_sent_once(deployment, pair, monkeypatch):
     monkeypatch.setattr(catch_up, "SLICE_BYTES", 80)
     monkeypatch.setattr(shards, "MAX_METADATA_BYTES", 0)  # The rival must find the positions in the topic.
-    kafka = {"session.timeout.ms": "1500", "max.poll.interval.ms": "1500", "transaction.timeout.ms": "3000"}
+    kafka = {"session.timeout.ms": "3000", "max.poll.interval.ms": "3000", "transaction.timeout.ms": "5000"}
     deployment.start(kafka=type(deployment.settings)(kafka=kafka).kafka)
     park_by_size(deployment, pair)
     until_state(deployment, "parked")
