@@ -109,11 +109,11 @@ def build_plan(
 def for_requests(plan: Plan) -> Plan:
     """The same stores, with a pass for each model, so that a request computes only its own. None has a `where`."""
     passes = [
-        _plan_pass(one.topic, one.each, None, [replace(output, shard=None)], plan.stores, 1)
+        plan_pass(one.topic, one.each, None, [replace(output, shard=None)], plan.stores, 1)
         for one in plan.passes
         for output in one.outputs
     ]
-    return replace(plan, passes=passes, inputs_by_topic=_plan_inputs(plan.sources, plan.stores, []))
+    return replace(plan, passes=passes, inputs_by_topic=plan_inputs(plan.sources, plan.stores, []))
 
 
 @lru_cache(maxsize=1 << 17)
