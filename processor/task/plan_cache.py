@@ -26,16 +26,16 @@ class PlanCache:
         self._building = Lock()
         self._built: dict[str, Plan] = {}  # By the id of what they serve, oldest first.
         self.shed: frozenset[str] = frozenset()  # The labels of stores that there is no memory for.
-        self._narrowed: dict[tuple[str, frozenset[str]], Plan] = {}
+        self._after_shed: dict[tuple[str, frozenset[str]], Plan] = {}
 
     def of(self, served: Served, previous: Plan | None = None, feature_set: FeatureSet | None = None) -> Plan:
         """The plan without the stores that were shed, and without their models. Otherwise as `whole`."""
         if not (shed := self.shed):
             return self.whole(served, previous, feature_set)
-        if not (plan := self._narrowed.get((served.id, shed))):
+        if not (plan := self._after_shed.get((served.id, shed))):
             whole = self.whole(served, previous, feature_set)
             plan = without_stores(whole, self.shed_in(whole))
-            self._narrowed = dict([*self._narrowed.items(), ((served.id, shed), plan)][-PLANS_KEPT:])
+            self._after_shed = dict([*self._after_shed.items(), ((served.id, shed), plan)][-PLANS_KEPT:])
         return plan
 
     def shed_in(self, plan: Plan) -> set[StoreKey]:
