@@ -92,6 +92,30 @@ groups:
           summary: "The topic {{ $labels.topic }} cannot be read, so its models are parked and its windows null"
           runbook: docs/alerts.md#f3sourceunreadable
 
+      - alert: F3ModelParked
+        expr: max by (job, model) (f3_model_parked{cause!="cost"}) == 1
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "The model {{ $labels.model }} is parked, so its vectors are late"
+          runbook: docs/alerts.md#f3modelparked
+
+      - alert: F3ModelTooCostly
+        expr: max by (job, model) (f3_model_parked{cause="cost"}) == 1
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The model {{ $labels.model }} costs so much that it is served behind the others"
+          runbook: docs/alerts.md#f3modeltoocostly
+
+      - alert: F3StateNearLimit
+        expr: sum by (job, instance) (f3_state_bytes) > 0.8 * max by (job, instance) (f3_state_limit_bytes)
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The state of {{ $labels.instance }} is over 80% of its limit"
+          runbook: docs/alerts.md#f3statenearlimit
+
       - alert: F3TrimFailing
         expr: max by (job) (f3_trim_failing) == 1
         for: 2h

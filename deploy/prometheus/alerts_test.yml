@@ -227,3 +227,21 @@ tests:
         expr: *firing
         exp_samples:
           - {labels: '{alertname="F3TrimFailing"}', value: 1}
+
+  - name: a refused model pages soon, and a costly one or a full worker is a ticket later
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'f3_model_parked{job="f3-workers", model="a", cause="topic"}', values: 1x60}
+      - {series: 'f3_model_parked{job="f3-workers", model="b", cause="cost"}', values: 1x60}
+      - {series: 'f3_state_bytes{job="f3-workers", instance="a", topic="t", key="k"}', values: 50x9 90x50}
+      - {series: 'f3_state_limit_bytes{job="f3-workers", instance="a"}', values: 100x60}
+    promql_expr_test:
+      - {eval_time: 4m, expr: *firing, exp_samples: []}
+      - {eval_time: 15m, expr: *firing, exp_samples: [{labels: '{alertname="F3ModelParked"}', value: 1}]}
+      - eval_time: 40m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="F3ModelParked"}', value: 1}
+          - {labels: '{alertname="F3ModelTooCostly"}', value: 1}
+          - {labels: '{alertname="F3StateNearLimit"}', value: 1}

@@ -63,13 +63,13 @@ class VectorTopics:
         for layout in plan.layouts:
             try:
                 self._note_partitions(self._create_if_unknown(layout.model))
+                if layout.id not in self._layouts_written:  # One at a time, since one can be too large for the topic.
+                    write_layouts(self._producer, self._settings, [layout])
+                    self._layouts_written.add(layout.id)
             except clients.Unreachable:
                 raise
             except F3Error as error:
                 refused[layout.model] = str(error)
-        if unwritten := [layout for layout in plan.layouts if layout.id not in self._layouts_written]:
-            write_layouts(self._producer, self._settings, unwritten)
-            self._layouts_written.update(layout.id for layout in unwritten)
         return refused
 
     def _note_partitions(self, counts: Mapping[str, int]) -> None:
