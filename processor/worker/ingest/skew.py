@@ -50,8 +50,9 @@ def _spikes(times: Ints, is_followed: Flags) -> Flags:
         first, limit_us = last, times[last + 1] + LEAST_SPIKE_US
         while first and last - first < LONGEST_SPIKE and is_followed[first - 1] and times[first - 1] > limit_us:
             first -= 1
-        # After a late upload, by contrast, nothing shortly before is as early.
+        # Before a late upload, or events that are sent again, time rose by degrees instead.
         has_start = first > 0 and is_followed[first - 1] and times[first - 1] <= limit_us
+        has_start = has_start and times[first] - times[first - 1] > LEAST_SPIKE_US
         after = times[last + 1 : last + 2 * (last - first) + 4]
         spikes[first : last + 1] |= has_start and after.max() < times[first : last + 1].min()
     return spikes
