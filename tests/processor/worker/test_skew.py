@@ -14,6 +14,7 @@ def merged_minutes(times, stamps):
 
 
 STEADY = list(range(10))
+RESENT = [*range(20), *range(10, 20)]
 FAST = [0, 1, 2, 1443, 1444, 5, 6, 7, 8, 9]
 
 
@@ -25,6 +26,7 @@ FAST = [0, 1, 2, 1443, 1444, 5, 6, 7, 8, 9]
         pytest.param(FAST, [9999] * 10, [0, 1, 2, 5, 5, 5, 6, 7, 8, 9], id="a replay of either"),
         pytest.param([*range(9), 70], STEADY, STEADY, id="a fast phone last"),
         pytest.param([0, 1, 2, -900, -899, 5], STEADY[:6], [0, 1, 2, 2, 2, 5], id="a late upload"),
+        pytest.param(RESENT, [9999] * 30, RESENT, id="events that are sent again"),
         pytest.param(STEADY, [stamp - 100 for stamp in STEADY], STEADY, id="slow timestamps"),
         pytest.param(STEADY, [0] * 10, STEADY, id="a backlog from the future"),
     ],
