@@ -1,4 +1,4 @@
-"""A relay in front of a real broker, which makes it refuse the first write to a topic."""
+"""Relays on loopback in front of a real broker, which refuse a write or cut the network."""
 
 import socket
 import struct
@@ -8,39 +8,90 @@ from contextlib import suppress
 PRODUCE = 0
 
 
-class RefusingRelay:
-    """The first produce request for `topic` names an unknown topic instead, as if the broker had yet to hear of it.
+class Relay:
+    """Passes Kafka's frames both ways. Replies name brokers, so those in `routes` are given their relays' ports."""
 
-    That request is held for a moment, so that a client which does not wait for replies has sent its next one.
-    """
-
-    def __init__(self, broker_address, topic):
-        host, port = broker_address.split(":")
-        self._broker, self._topic = (host, int(port)), topic.encode()
-        self._listener = socket.create_server((host, 0))
-        self._sockets = [self._listener]
-        own_port = self._listener.getsockname()[1]
-        self.address = f"{host}:{own_port}"
-        self.refused = False
-        # Replies name the broker, and clients must keep coming here.
-        self._named, self._renamed = (host.encode() + struct.pack(">i", each) for each in (int(port), own_port))
+    def __init__(self, port, routes=None, own_port=0):
+        self._port = port
+        self._listener = socket.create_server(("127.0.0.1", own_port))
+        self._sockets = {self._listener}
+        self.port = self._listener.getsockname()[1]
+        self.address = f"127.0.0.1:{self.port}"
+        self._routes = {} if routes is None else routes
+        self._routes[port] = self.port
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
         return self
 
     def __exit__(self, *_):
-        for each in self._sockets:
-            with suppress(OSError), each:
-                each.shutdown(socket.SHUT_RDWR)
+        for each in list(self._sockets):
+            self._close(each)
 
     def _accept(self):
         with suppress(OSError):
             while True:
-                client, broker = self._listener.accept()[0], socket.create_connection(self._broker)
-                self._sockets += [client, broker]
-                for route in [(client, broker, self._request), (broker, client, self._reply)]:
-                    threading.Thread(target=_pass_frames, args=route, daemon=True).start()
+                threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True).start()
+
+    def _serve(self, client):
+        try:
+            first = client.recv(256, socket.MSG_PEEK)
+            broker = socket.create_connection(("127.0.0.1", self._port))
+        except OSError:
+            return client.close()
+        self._sockets |= {client, broker}
+        gates = self._gates(first[14 : 14 + int.from_bytes(first[12:14])].decode(errors="replace"))
+        threading.Thread(target=self._pass, args=(broker, client, self._reply, gates), daemon=True).start()
+        self._pass(client, broker, self._request, gates)
+
+    def _pass(self, source, destination, change, gates):
+        with suppress(OSError), source.makefile("rb") as frames:
+            destination.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while size := frames.read(4):
+                frame = change(frames.read(int.from_bytes(size)))
+                for gate in gates:
+                    gate.wait()
+                destination.sendall(size + frame)
+        for gate in gates:
+            gate.wait()
+        self._close(destination)
+
+    def _close(self, one):
+        self._sockets.discard(one)
+        with suppress(OSError), one:
+            one.shutdown(socket.SHUT_RDWR)
+
+    def _gates(self, client_id):
+        """Events that must be set for anything to pass on this connection."""
+        return ()
+
+    def _request(self, frame):
+        return frame
+
+    def _reply(self, frame):
+        for ports in list(self._routes.items()):
+            frame = frame.replace(*(b"127.0.0.1" + struct.pack(">i", port) for port in ports))
+        return frame
+
+
+class CuttableRelay(Relay):
+    """`gates` gives the events for a client id. While one is clear, frames are held. They arrive late, as by TCP."""
+
+    def __init__(self, port, gates, routes=None, own_port=0):
+        super().__init__(port, routes, own_port)
+        self._gates = gates
+
+
+class RefusingRelay(Relay):
+    """The first produce request for `topic` names an unknown topic instead, as if the broker had yet to hear of it.
+
+    That request is held for a moment, so that a client which does not wait for replies has sent its next one.
+    """
+
+    def __init__(self, broker_address, topic):
+        super().__init__(int(broker_address.rpartition(":")[2]))
+        self._topic = topic.encode()
+        self.refused = False
 
     def _request(self, frame):
         if self.refused or int.from_bytes(frame[:2]) != PRODUCE or self._topic not in frame:
@@ -48,12 +99,3 @@ class RefusingRelay:
         self.refused = True
         threading.Event().wait(0.3)
         return frame.replace(self._topic, b"_" * len(self._topic), 1)
-
-    def _reply(self, frame):
-        return frame.replace(self._named, self._renamed)
-
-
-def _pass_frames(source, destination, change):
-    with suppress(OSError), source.makefile("rb") as frames:
-        while size := frames.read(4):
-            destination.sendall(size + change(frames.read(int.from_bytes(size))))

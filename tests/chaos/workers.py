@@ -1,0 +1,84 @@
+"""The run's worker processes, by the names of their state folders."""
+
+import itertools
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+WORKERS = 3
+RELAYED, ON_SMALL_DISK = "state-0", "state-1"  # These two never leave.
+ELECTION_SECONDS = 10
+# All that a worker logs if the broker is away when it starts, or goes away during one of its first requests.
+NO_BROKER = re.compile(r"f3: (cannot reach Kafka|could not .+ on Kafka) at ")
+
+
+class Workers:
+    def __init__(self, deployment, cli, env, relayed_address):
+        self._deployment, self._cli, self._env, self._relayed_address = deployment, cli, env, relayed_address
+        self._numbers = itertools.count()
+        self._arguments, self._leaving = {}, []
+        self._wrong_clock = cli.folder / "wrong_clock.so"
+        source = Path(__file__).with_name("wrong_clock.c")
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", self._wrong_clock, source], check=True)
+        self.running = {}
+        self.brokers_back_at, self.client_crashes = -ELECTION_SECONDS, 0
+        for _ in range(WORKERS):
+            self.add()
+
+    @property
+    def may_leave(self):
+        return [state for state in self.running if state not in (RELAYED, ON_SMALL_DISK) and not self._arguments[state]]
+
+    def are_ready(self):
+        try:
+            for process in self.running.values():
+                build_opener(ProxyHandler({})).open(f"{process.url}/ready", timeout=60).close()
+        except OSError:
+            return False
+        return True
+
+    def add(self, *arguments):
+        state = f"state-{next(self._numbers)}"
+        self._arguments[state] = arguments
+        self.start(state)
+        return state
+
+    def start(self, state, clock_error_seconds=0):
+        env = dict(self._env)
+        if state == RELAYED:
+            env["F3_BOOTSTRAP_SERVERS"] = self._relayed_address
+        if clock_error_seconds:
+            env |= {"LD_PRELOAD": self._wrong_clock, "CLOCK_ERROR_SECONDS": clock_error_seconds}
+        self.running[state] = self._deployment.spawn(self._cli, state, *self._arguments[state], env=env)
+
+    def terminate(self, state):
+        self.check()
+        process = self.running.pop(state)
+        process.signal(signal.SIGCONT)
+        process.wait_for_log("has its metrics at", 120)  # Until then it has no handler, and nothing to drain.
+        process.signal(signal.SIGTERM)
+        self._leaving.append(process)
+        return process
+
+    def check(self):
+        """Fails if any has ended by itself or badly."""
+        for state, process in list(self.running.items()):
+            if process.alive:
+                continue
+            # librdkafka can crash on a reply from a broker that is electing leaders (its issue 5280).
+            is_electing = time.monotonic() < self.brokers_back_at + ELECTION_SECONDS
+            is_client_crash = is_electing and process.wait() == -signal.SIGSEGV
+            found_no_broker = is_electing and NO_BROKER.match(process.log)
+            assert is_client_crash or found_no_broker, _ending(process)
+            self.client_crashes += is_client_crash
+            self.start(state)
+        for process in self._leaving:
+            assert process.alive or process.wait() == 0, _ending(process)
+        self._leaving = [process for process in self._leaving if process.alive or process.wait()]
+
+
+def _ending(process):
+    return f"a worker exited with {process.wait()}; {process.log_path} ends:\n{process.log[-3000:]}"
