@@ -23,7 +23,7 @@ DECK = {
 }
 OF_SEVERAL_BROKERS = {"cut_worker_from_one_broker": 2, "cut_off_broker": 1}
 SABOTAGE = {
-    **{"delete_source": 1, "recreate_source": 1},
+    **{"refuse_vectors": 2, "delete_source": 1, "recreate_source": 1},
     **{"wide_requests": 1, "large_lists": 1, "costly_feature": 1},
 }
 # Faults that act on the same thing take turns.

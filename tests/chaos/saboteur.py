@@ -13,6 +13,7 @@ WINDOWS = 60
 CANDIDATES, WIDE_REQUESTS = 2_000, 40
 LISTS, LIST_LENGTH = 6, 10_000
 HOT_EVENTS = 2_000
+REFUSING_BYTES = "100"  # Below 78, Kafka refuses its own markers, and the transaction never ends.
 
 
 class Saboteur(Workload):
@@ -55,7 +56,7 @@ class Saboteur(Workload):
 
     def refuse_vectors(self, refuses):
         operation = AlterConfigOpType.SET if refuses else AlterConfigOpType.DELETE
-        change = ConfigEntry("max.message.bytes", "64" if refuses else None, incremental_operation=operation)
+        change = ConfigEntry("max.message.bytes", REFUSING_BYTES if refuses else None, incremental_operation=operation)
         topic = ConfigResource("topic", self._deployment.topics.vectors("saboteur"), incremental_configs=[change])
         self._deployment.admin.incremental_alter_configs([topic])[topic].result()
 
