@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from http.server import ThreadingHTTPServer
 from threading import Thread
@@ -22,6 +23,10 @@ def serve_metrics(host: str, port: int, is_live: Check, is_ready: Check) -> Thre
 
     class Handler(MetricsHandler):
         timeout = 10
+
+        def handle(self) -> None:
+            with suppress(ConnectionError):  # The caller gave up.
+                super().handle()
 
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]

@@ -3,7 +3,6 @@
 import itertools
 import re
 import signal
-import subprocess
 import time
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
@@ -20,9 +19,6 @@ class Workers:
         self._deployment, self._cli, self._env, self._relayed_address = deployment, cli, env, relayed_address
         self._numbers = itertools.count()
         self._arguments, self._leaving = {}, []
-        self._wrong_clock = cli.folder / "wrong_clock.so"
-        source = Path(__file__).with_name("wrong_clock.c")
-        subprocess.run(["gcc", "-shared", "-fPIC", "-o", self._wrong_clock, source], check=True)
         self.running = {}
         self.brokers_back_at, self.client_crashes = -ELECTION_SECONDS, 0
         for _ in range(WORKERS):
@@ -51,7 +47,7 @@ class Workers:
         if state == RELAYED:
             env["F3_BOOTSTRAP_SERVERS"] = self._relayed_address
         if clock_error_seconds:
-            env |= {"LD_PRELOAD": self._wrong_clock, "CLOCK_ERROR_SECONDS": clock_error_seconds}
+            env |= {"PYTHONPATH": Path(__file__).with_name("wrong_clock"), "CLOCK_ERROR_SECONDS": clock_error_seconds}
         self.running[state] = self._deployment.spawn(self._cli, state, *self._arguments[state], env=env)
 
     def terminate(self, state):
