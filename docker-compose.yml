@@ -1,5 +1,6 @@
 # The whole system on one machine: docker compose up --build --scale worker=3
 # Grafana is at http://127.0.0.1:3000, Prometheus at http://127.0.0.1:9090 and Kafka at 127.0.0.1:9092.
+# Requests go to http://127.0.0.1:8080.
 name: f3
 
 x-f3: &f3
@@ -49,6 +50,17 @@ services:
     stop_grace_period: 60s
     healthcheck: &ready
       test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:9464/ready', timeout=3)"]
+      interval: 10s
+      start_period: 120s
+
+  server:
+    <<: *f3
+    command: [f3, serve, --state-dir, /var/lib/f3, --host, 0.0.0.0, --open, --port, "8080"]
+    ports: ["127.0.0.1:8080:8080"] # It has no token, so only this machine may reach it.
+    volumes: ["state:/var/lib/f3"]
+    stop_grace_period: 40s
+    healthcheck:
+      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8080/ready', timeout=3)"]
       interval: 10s
       start_period: 120s
 

@@ -1,6 +1,6 @@
 """Every metric. Labels name topics, models, fields and kinds, never features, of which there may be 20,000."""
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry, Counter, Gauge, Histogram
 
 # What one worker took from its own source partitions.
 INGESTED = Counter("f3_ingested_messages", "Messages that this worker read from a source", ["topic"])
@@ -59,6 +59,10 @@ REFUSED = Counter("f3_refused_requests", "Calls that got an error, by HTTP statu
 ILL_TYPED_REQUESTS = Counter("f3_ill_typed_requests", "Calls with a value of the wrong type", ["model", "field"])
 SERVER_LAG = Gauge("f3_server_lag_seconds", "How long ago the oldest event came that this server may lack")
 UNLOGGED = Counter("f3_unlogged_requests", "Answers that could not be written to their vector topic", ["model"])
+# All that a server shows. The workers' gauges would be 0 there, which reads as a worker with no broker and no plan.
+OF_SERVERS = CollectorRegistry()
+for _collector in (PROCESS_COLLECTOR, REQUEST_SECONDS, REFUSED, ILL_TYPED_REQUESTS, SERVER_LAG, UNLOGGED):
+    OF_SERVERS.register(_collector)
 
 RELEASES = Counter("f3_releases", "Releases that this service decided", ["verdict"])
 QUEUE_LENGTH = Gauge("f3_release_queue_length", "Releases that wait for a verdict")

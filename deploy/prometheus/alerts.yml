@@ -1,4 +1,4 @@
-# A deployment has two Prometheus jobs, named like f3-workers and f3-release. docs/alerts.md is the runbook.
+# A deployment's Prometheus jobs are named like f3-workers, f3-release and f3-servers. docs/alerts.md is the runbook.
 groups:
   - name: f3
     rules:
@@ -210,3 +210,34 @@ groups:
         annotations:
           summary: "No release service of {{ $labels.job }} answers"
           runbook: docs/alerts.md#f3releaseservicedown
+
+      - alert: F3ServerDown
+        expr: up{job=~"f3.*-servers"} == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "The server {{ $labels.instance }} does not answer"
+          runbook: docs/alerts.md#f3serverdown
+
+      - alert: F3ServerBehind
+        expr: f3_server_lag_seconds > 30
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "The answers of {{ $labels.instance }} are {{ $value | humanizeDuration }} behind the sources"
+          runbook: docs/alerts.md#f3serverbehind
+
+      - alert: F3RequestsFailing
+        expr: sum by (job) (rate(f3_refused_requests_total{status=~"5.."}[2m])) > 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job }} fails {{ $value | humanize }} calls a second"
+          runbook: docs/alerts.md#f3requestsfailing
+
+      - alert: F3AnswersNotLogged
+        expr: sum by (job, model) (increase(f3_unlogged_requests_total[15m])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "Some answers of {{ $labels.model }} were not written to its vector topic"
+          runbook: docs/alerts.md#f3answersnotlogged

@@ -245,3 +245,33 @@ tests:
           - {labels: '{alertname="F3ModelParked"}', value: 1}
           - {labels: '{alertname="F3ModelTooCostly"}', value: 1}
           - {labels: '{alertname="F3StateNearLimit"}', value: 1}
+
+  - name: a server that is behind or down pages as itself, and never as a worker
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'up{job="f3-servers", instance="s"}', values: 1x19 0x10}
+      - {series: 'f3_server_lag_seconds{job="f3-servers", instance="s"}', values: 0x4 45 0x3 45x9 stale}
+    promql_expr_test:
+      - {eval_time: 11m, expr: *ever, exp_samples: []}
+      - {eval_time: 13m, expr: *firing, exp_samples: [{labels: '{alertname="F3ServerBehind"}', value: 1}]}
+      - {eval_time: 21m, expr: *firing, exp_samples: []}
+      - {eval_time: 29m, expr: *firing, exp_samples: [{labels: '{alertname="F3ServerDown"}', value: 1}]}
+
+  - name: lasting 5xx replies page, unlike one burst or the callers' own mistakes
+    interval: 1m
+    input_series:
+      - {series: 'f3_refused_requests_total{job="f3-servers", status="400"}', values: 0+600x40}
+      - {series: 'f3_refused_requests_total{job="f3-servers", status="503"}', values: 0x4 900x14 960+60x20}
+    promql_expr_test:
+      - {eval_time: 24m, expr: *ever, exp_samples: []}
+      - {eval_time: 26m, expr: *firing, exp_samples: [{labels: '{alertname="F3RequestsFailing"}', value: 1}]}
+
+  - name: answers that the log dropped are a ticket, which ends by itself
+    interval: 1m
+    input_series:
+      - {series: 'f3_unlogged_requests_total{job="f3-servers", model="m"}', values: 0x9 7x30}
+    promql_expr_test:
+      - {eval_time: 9m, expr: *ever, exp_samples: []}
+      - {eval_time: 11m, expr: *firing, exp_samples: [{labels: '{alertname="F3AnswersNotLogged"}', value: 1}]}
+      - {eval_time: 30m, expr: *firing, exp_samples: []}

@@ -17,3 +17,8 @@ scrape_configs:
   - job_name: f3-release
     static_configs:
       - targets: ["release:9464"]
+
+  # Servers with a token need it here too: `authorization: {credentials_file: FILE}`.
+  - job_name: f3-servers
+    static_configs:
+      - targets: ["server:8080"]

@@ -75,6 +75,8 @@ class App:
         self._batcher = Batcher(replica, lambda: in_progress() <= 1)
         self._layouts: dict[int, _LayoutReplies] = {}
         self._waiting_bytes = 0
+        for status in (500, 503):  # Prometheus sees no increase in a counter's first value.
+            metrics.REFUSED.labels(status)
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Callable[[Any], Awaitable[None]]) -> None:
         status = 200
@@ -169,7 +171,9 @@ class App:
         answerers = self._replica.answerers
         if path == "/metrics":
             metrics.SERVER_LAG.set(self._replica.lag.seconds)
-            return [(b"content-type", CONTENT_TYPE_LATEST.encode())], generate_latest()
+            for model in answerers:
+                metrics.UNLOGGED.labels(model)
+            return [(b"content-type", CONTENT_TYPE_LATEST.encode())], generate_latest(metrics.OF_SERVERS)
         if path == "/v1/models":
             return _json(
                 {"models": list(map(self._about, answerers.values())), "lag_seconds": self._replica.lag.seconds}

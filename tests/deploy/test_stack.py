@@ -16,6 +16,7 @@ from urllib.request import urlopen
 import pytest
 import yaml
 
+import f3
 from f3.processor.kafka import clients
 from f3.processor.kafka.reading import read_all
 from f3.processor.kafka.writing import write
@@ -53,7 +54,7 @@ class Stack:
 
     def start(self, name):
         port = free_port()
-        local = {"0.0.0.0": "127.0.0.1", "9464": port, "/var/lib/f3": "state"}
+        local = {"0.0.0.0": "127.0.0.1", "9464": port, "8080": port, "/var/lib/f3": "state"}
         program, *arguments = (local.get(part, part) for part in self.services[name]["command"])
         env = dict(self.services[name]["environment"])
         assert f"//{env['F3_BOOTSTRAP_SERVERS']}" in self.services["kafka"]["environment"]["KAFKA_ADVERTISED_LISTENERS"]
@@ -62,8 +63,14 @@ class Stack:
 
     def is_healthy(self, name, port):
         _, _, *arguments = self.services[name]["healthcheck"]["test"]
-        check = [sys.executable, *(part.replace("9464", str(port)) for part in arguments)]
+        check = [sys.executable, *(re.sub("9464|8080", str(port), part) for part in arguments)]
         return subprocess.run(check, capture_output=True).returncode == 0
+
+    def ask(self, request):
+        [(port, server)] = self.running["server"].items()
+        with f3.Client(f"http://127.0.0.1:{port}", timeout=30) as client:
+            server.wait_until(lambda: b'"ranker"' in urlopen(f"http://127.0.0.1:{port}/v1/models").read())
+            return client.features("ranker", request)
 
     def start_prometheus(self):
         folder, self.port = self.commands.folder, free_port()
@@ -73,11 +80,12 @@ class Stack:
         (folder / "alerts.yml").write_text(faster)
         config = yaml.safe_load((PROMETHEUS / "prometheus.yml").read_text())
         config["global"] = dict.fromkeys(config["global"], f"{15_000 // SPEED_UP}ms")
-        workers, release = config["scrape_configs"]
+        workers, release, servers = config["scrape_configs"]
         [discovery] = workers.pop("dns_sd_configs")
         assert (discovery["names"], discovery["port"]) == (["worker"], 9464)
         assert release["static_configs"] == [{"targets": ["release:9464"]}]
-        for job, name in [(workers, "worker"), (release, "release")]:
+        assert servers["static_configs"] == [{"targets": ["server:8080"]}]
+        for job, name in [(workers, "worker"), (release, "release"), (servers, "server")]:
             job["static_configs"] = [{"targets": [f"127.0.0.1:{port}" for port in self.running[name]]}]
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=metrics"]
@@ -108,7 +116,7 @@ def stack(services, java, tmp_path_factory):
             stack.start(name)
         [publish] = stack.running["publish"].values()
         assert publish.wait() == 0, publish.log
-        for name in ("worker", "release"):
+        for name in ("worker", "release", "server"):
             for port, process in stack.running[name].items():
                 process.wait_until(partial(stack.is_healthy, name, port))
         stack.start_prometheus()
@@ -156,6 +164,17 @@ def test_generated_events_come_out_ranked(stack):
     assert [name for name, own in stack.running.items() for process in own.values() if not process.alive] == ["publish"]
 
 
+def test_the_server_answers_with_new_events_and_is_scraped_as_no_worker(stack):
+    settings, now_ms = stack.commands.settings, int(time.time() * 1000)
+    click = {"ts": now_ms, "event_id": "asked", "user_id": "asker", "type": "click"}
+    write(clients.producer(settings), settings, "ad-events", [(None, json.dumps(click).encode())])
+    wait_until(lambda: stack.ask({"user_id": "asker"})["user_clicks_7d"].tolist() == [1])
+    stack.prometheus.wait_until(lambda: stack.query('f3_request_seconds_count{job="f3-servers", model="ranker"} > 0'))
+    shown = {series["__name__"] for series in stack.get("series", {"match[]": '{job="f3-servers"}'})}
+    of_workers = " ".join(rule["expr"] for rule in RULES if not re.match("F3(Server|Req|Ans)", rule.get("alert", "")))
+    assert "f3_server_lag_seconds" in shown and shown.isdisjoint(re.findall(r"f3_\w+", of_workers))
+
+
 def test_every_rule_and_panel_names_series_that_exist_and_every_metric_is_documented(stack):
     panels = [query.replace("$__rate_interval", "5s").replace("$deployment", "f3") for query in PANEL_QUERIES]
     queries = [rule["expr"] for rule in RULES] + panels
@@ -168,7 +187,8 @@ def test_every_rule_and_panel_names_series_that_exist_and_every_metric_is_docume
     settings = stack.commands.settings
     ill_typed = json.dumps({"ts": int(time.time() * 1000), "event_id": "odd", "price": "free"}).encode()
     write(clients.producer(settings), settings, "ad-events", [(None, ill_typed), (None, b"a dead letter")])
-    counted = "sum(up) == 3 and sum(f3_ill_typed_values_total) > 0 and sum(f3_dead_letters_total) > 0"
+    assert stack.ask({"ad_id": "a1", "price": "free"}).ill_typed == ["price"]
+    counted = "sum(up) == 4 and sum(f3_ill_typed_values_total) > 0 and sum(f3_dead_letters_total) > 0"
     stack.prometheus.wait_until(lambda: stack.query(counted))
     documented = set(re.findall(r"`(f3_\w+)`", (ROOT / "docs/alerts.md").read_text()))
 
@@ -210,6 +230,7 @@ def test_losing_the_broker_pages(stack):
     stack.prometheus.wait_until(lambda: stack.query(settled) and "F3KafkaUnreachable" not in stack.firing())
     stack.broker.kill()
     stack.prometheus.wait_until(lambda: "F3KafkaUnreachable" in stack.firing())
+    assert stack.ask({"user_id": "u1"}).lag_seconds > 1
     stack.prometheus.wait_until(lambda: stack.query("sum(f3_broker_up{job='f3-workers'} == bool 0) == 2"))
     stack.prometheus.wait_until(lambda: "F3WorkerDown" not in stack.firing())
     for worker in stack.running["worker"].values():

@@ -42,6 +42,7 @@ def announce_plan(state: State, served: Served) -> None:
     for layout in plan.layouts:
         for counter in (metrics.VECTORS, metrics.SAMPLED_VALUES, metrics.SAMPLED_NULLS):
             counter.labels(layout.model)
+        metrics.PARKED.labels(layout.model, "unknown")
     if served.id:
         log.info(
             "serving plan %s: %d features, %d models, %d steps",
