@@ -8,7 +8,7 @@ from f3.processor.kafka import clients
 from tests.support.brokers import Broker, fresh_settings
 from tests.support.processes import free_port
 
-USERS = ("publisher", "worker", "reader", "nobody")
+USERS = ("publisher", "worker", "reader", "server", "nobody")
 
 
 def password_of(user):

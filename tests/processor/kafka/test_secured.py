@@ -24,7 +24,7 @@ EVENTS = "ad-events"
 def documented_grants():
     names = {"<source topic>": EVENTS, "<its group>": "rankers", "f3.vectors.<model>": "f3.vectors.ranker"}
     page = (ROOT / "docs/operations.md").read_text()
-    rows = re.findall(r"^\| (Publisher|Worker|Reader) \| (.+) \| (.+) \| (.+) \|$", page, re.MULTILINE)
+    rows = re.findall(r"^\| (Publisher|Worker|Reader|Server) \| (.+) \| (.+) \| (.+) \|$", page, re.MULTILINE)
     for role, kind, resources, operations in rows:
         for resource in re.findall("`(.+?)`", resources):
             for operation in operations.split(", "):
@@ -46,7 +46,7 @@ def settings_of(broker, user, **changes):
     return fresh_settings(broker.secured_address, namespace="f3", kafka=broker.login(user) | changes)
 
 
-def test_a_publisher_a_worker_and_a_reader_work_with_the_documented_acls(broker, tmp_path):
+def test_each_role_works_with_the_documented_acls(broker, tmp_path):
     plain = fresh_settings(broker.address)
     create_topic(plain, EVENTS, 1)
     event = {"user_id": "u", "ad_id": "a", "type": "impression", "price": 1.0, "ts": int(time.time() * 1000)}
@@ -66,6 +66,8 @@ def test_a_publisher_a_worker_and_a_reader_work_with_the_documented_acls(broker,
                 batches = read_events(reader, 3)
                 assert [count for batch in batches for count in batch["user_impressions_7d"]] == [1, 2, 3], worker.log
                 assert group is None or reader.commit()
+        with f3.Online("ranker", settings=settings_of(broker, "server"), shards=[0]) as online:
+            assert online.features({"user_id": "u"})["user_impressions_7d"].tolist() == [3]
         changed = (ROOT / "examples/quickstart.py").read_text().replace('"7d"', '"6d"')
         (tmp_path / "changed.py").write_text(changed)  # Its shadow run may not read the journal, and does without.
         assert "3 recent rows" in publisher.run("publish", "changed.py", "--dry-run", *flags, code=1).stdout
