@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import f3
+from f3.processor.serving import lag
 from tests.processor.serving.conftest import Served
 from tests.processor.worker.shop import DAY, HOUR, MINUTE, START, Shop, now
 from tests.support.brokers import Broker, fresh_settings
@@ -30,6 +31,44 @@ def test_a_request_model_needs_no_topic_keeps_only_its_own_state_and_nulls_what_
         online.features({})
     with pytest.raises(f3.F3Error, match="no model 'profil' is published"):
         f3.Online("profil", settings=deployment.settings)
+
+
+def test_online_has_not_caught_up_while_the_merge_holds_events(deployment):
+    shop = Shop(deployment, partitions=2).publish()
+    worker = deployment.start()
+    f3.Online("m", settings=deployment.settings).close()  # The next one starts quickly.
+    deployment.send([shop.event(START + at, user="ann") for at in range(5)])  # A replay waits for the other partition.
+    deployment.until(lambda: worker.progress().seen)
+    with f3.Online("m", settings=deployment.settings) as online:
+        assert online.features({"user": "ann", "ts": START + MINUTE})["count"].tolist() == [6]
+
+
+def test_a_sources_wait_is_no_lag_and_holds_up_no_start(deployment):
+    shop = Shop(deployment, wait="10m").publish()
+    deployment.send([shop.event(now(), user="ann")])
+    deployment.start()
+    with f3.Online("m", settings=deployment.settings, timeout=30) as online:
+        assert online._replica._progress.held_since and online.features({"user": "ann"})["count"].tolist() == [1]
+        deployment.until(lambda: len(online._replica.lag._read) > 1 and online.lag_seconds == 0)
+
+
+def test_the_lag_covers_events_that_came_while_no_look_was_taken(deployment, monkeypatch):
+    monkeypatch.setattr(lag, "MAX_LOOKS", 1)
+    monkeypatch.setattr(lag, "LOOK_SECONDS", 0.01)
+    shop = Shop(deployment).publish()
+    worker = deployment.start()
+    deployment.until_serving("m@1")
+    monitor = lag.LagMonitor(deployment.settings, worker.progress)
+    monitor.start()
+    deployment.callback(monitor.stop)
+    deployment.until(lambda: monitor._looks and worker.progress().offset >= monitor._looks[0].journal_end)
+    before = worker.progress()
+    shop.send(1)
+    sent_at = time.monotonic()
+    deployment.vectors(1, linger=0.5)
+    monitor.note(before)
+    deployment.until(lambda: monitor._looks)
+    assert time.monotonic() - sent_at - 0.1 < monitor.seconds
 
 
 @pytest.mark.slow
@@ -86,18 +125,18 @@ def test_steady_requests_are_all_answered_rightly_through_releases_a_killed_work
 
             worker.kill()
             deployment.send([shop.event(now(), user="ann", price=2.0)])
-            until_both(lambda _, __, lag: lag > 1)
+            until_both(lambda _, __, behind: behind > 1)
             assert "behind the sources" in server.replica.why_not_ready(1)
             deployment.spawn(cli)
             send_and_see(3)
-            until_both(lambda _, __, lag: lag < 1)
+            until_both(lambda _, __, behind: behind < 1)
 
             broker.kill()
             killed_at = time.monotonic()
-            until_both(lambda _, __, lag: 1 < lag < time.monotonic() - killed_at + 1)
+            until_both(lambda _, __, behind: 1 < behind < time.monotonic() - killed_at + 1)
             broker.start()
             send_and_see(3)
-            until_both(lambda _, __, lag: lag < 1)
+            until_both(lambda _, __, behind: behind < 1)
         finally:
             stopping.set()
         for one in asking:
