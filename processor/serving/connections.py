@@ -1,6 +1,7 @@
 """Connections to one server, kept between calls. Every failure is an OSError."""
 
 import asyncio
+import os
 import socket
 import ssl
 import time
@@ -67,6 +68,7 @@ class Host:
         self._headers = b"host: %b\r\naccept: %b\r\ncontent-type: %b\r\n" % (parts.netloc.encode(), PACKED, JSON)
         self._headers += f"authorization: Bearer {token}\r\n".encode() if token else b""
         self._sockets: deque[socket.socket] = deque()
+        self._pid = os.getpid()  # Of the process that opened those.
         self._streams: deque[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = deque()
         self.avoid_until = 0.0  # It failed a moment ago, so the others are asked first.
 
@@ -76,6 +78,8 @@ class Host:
 
     def exchange(self, message: bytes, seconds: float) -> Reply:
         deadline, reply = time.monotonic() + seconds, Reply()
+        if self._pid != os.getpid():  # Two processes on one connection would read each other's answers.
+            self._sockets, self._pid = deque(), os.getpid()
         try:
             connection, was_idle = self._sockets.pop(), True
         except IndexError:

@@ -1,5 +1,6 @@
 """`f3.Online`: a model's features in the caller's own process."""
 
+import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
@@ -46,7 +47,7 @@ class Online:
         }
         base = settings.model_dump(exclude_unset=True) if settings else {}
         settings = load_settings(**base | {name: value for name, value in given.items() if value})
-        self._model, self._is_closed = model, False
+        self._model, self._is_closed, self._pid = model, False, os.getpid()
         self._replica = Replica(settings, [model], shards, Path(state_dir) if state_dir else None)
         self._log = VectorLog(settings) if log else None
         self._replica.start()
@@ -60,6 +61,8 @@ class Online:
         """A row for the request, or for each of its items. A list gives those of each in turn. Raises F3Error."""
         if self._is_closed:
             raise F3Error("this Online is closed; make another")
+        if self._pid != os.getpid():
+            raise F3Error("this Online was made before a fork, and takes no events here; make one in each process")
         requests, now_us, replica = listed(request), time.time_ns() // 1000, self._replica
         answerer, (values, _, ill_typed) = replica.compute(self._model, requests, now_us)
         asked_us = [now_us] * len(requests)

@@ -83,7 +83,7 @@ class Replica(Background):
             return f"it no longer follows the journal: {self._error}"
         if self._state is None:
             return "it is reading the journal, which a running f3 worker must have begun"
-        if missing := [name for name in self.models if name not in self.answerers]:
+        if missing := [name for name in self.models if name not in self.answerers and not self._is_retired(name)]:
             return f"no worker has activated the model {missing[0]!r}; publish it, and run f3 worker"
         if (
             (done := self.lag.caught_up) is None
@@ -107,11 +107,17 @@ class Replica(Background):
 
     def refusal(self, model: str) -> Refused:
         """Why it cannot answer for this model."""
+        if self._is_retired(model):
+            return Refused(f"the model {model!r} is retired; f3 rollback {model} brings it back", HTTPStatus.NOT_FOUND)
         is_expected = model in self.models if self.models else model in self.answerers or self._state is None
         if is_expected or self._error is not None:
             return Refused(f"the server is not ready: {self.why_not_ready(-1)}", HTTPStatus.SERVICE_UNAVAILABLE)
         choices = choose_from(model[:200], self.models or self.answerers)
         return Refused(f"no model {model!r:.140} is served here; {choices}", HTTPStatus.NOT_FOUND)
+
+    def _is_retired(self, model: str) -> bool:
+        """The server stays ready then, or a load balancer would take it from the callers of its other models."""
+        return self._state is not None and model not in self.answerers and model in (self.lag.caught_up or ())
 
     def check_published(self) -> None:
         """Raises F3Error for a model that is neither served nor on its way. Reads the catalogue only if need be."""

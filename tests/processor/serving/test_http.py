@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 import socket
 import subprocess
 from contextlib import closing
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import f3
+from f3.processor.releases.commands.rollbacks import retire
 from f3.processor.serving import app
 from f3.processor.serving.app import Guards
 from f3.processor.serving.server import Endpoint
@@ -132,6 +134,38 @@ def test_a_client_passes_over_servers_that_are_gone_or_hang_and_keeps_its_deadli
                 client.features("other", {})
         with f3.Client(bad, timeout=0.2) as client, pytest.raises(f3.F3Error, match=r"within 0\.2 s"):
             client.features("auction", BIDS)
+
+
+def test_after_a_fork_a_client_gets_its_own_answers_and_an_online_gives_no_stale_ones(deployment, shop):
+    deployment.start()
+    client = deployment.enter_context(f3.Client(deployment.serve("auction").url, timeout=5))
+    online = deployment.enter_context(f3.Online("auction", settings=deployment.settings))
+
+    def ask(bids):
+        for bid in bids:
+            assert client.features("auction", {"offers": [{"bid": bid}]})["bid"].tolist() == [bid]
+
+    def in_child():
+        ask(range(-200, 0))
+        with pytest.raises(f3.F3Error, match="before a fork"):
+            online.features(BIDS)
+
+    ask([0])
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    while child.is_alive():
+        ask(range(20))
+    assert child.exitcode == 0
+
+
+def test_a_retired_model_leaves_the_server_ready_for_its_others(deployment, shop):
+    deployment.start()
+    server = deployment.serve("auction", "profile")
+    retire(deployment.settings, "profile")
+    deployment.until(lambda: "profile" not in server.replica.answerers)
+    assert call(server, "/ready")[0] == call(server, AUCTION, BIDS)[0] == 200
+    status, reply = call(server, "/v1/models/profile/features", {})
+    assert (status, "is retired" in reply["error"]) == (404, True)
 
 
 def test_a_client_routes_each_request_to_the_server_with_its_shard(deployment, shop):
