@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 import msgspec
 import orjson
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 
 from f3.processor import metrics
 from f3.processor.codecs.events.limits import MAX_MESSAGE_BYTES
@@ -75,6 +75,7 @@ class App:
         self._batcher = Batcher(replica, lambda: in_progress() <= 1)
         self._layouts: dict[int, _LayoutReplies] = {}
         self._waiting_bytes = 0
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         for status in (500, 503):  # Prometheus sees no increase in a counter's first value.
             metrics.REFUSED.labels(status)
 
