@@ -39,7 +39,7 @@ def status(
     if as_json:
         print_json(_as_json(found, chosen))
     elif names:
-        _print_standings(chosen, with_pins=True)
+        _print_standings(found, chosen, with_pins=True)
     else:
         _print_summary(found)
 
@@ -63,7 +63,10 @@ def _as_json(found: "Status", chosen: list["NameStatus"]) -> dict[str, Any]:
         "counts": Counter(name_status.state for name_status in chosen),
         "workers": [report.model_dump() | {"running": is_running(report)} for report in found.workers],
         "windows": [asdict(window) | {"features": count} for window, count in found.windows.items()],
-        "names": [vars(one) | {"figures": [figures.model_dump() for figures in one.figures]} for one in chosen],
+        "names": [
+            vars(one) | {"content_id": found.content_id(one), "figures": [each.model_dump() for each in one.figures]}
+            for one in chosen
+        ],
     }
 
 
@@ -87,7 +90,7 @@ def _print_summary(found: "Status") -> None:
     notable = [one for one in listed if len(listed) <= MAX_ROWS or one.state != "live" or one.kind == "model"]
     if shown := notable[:MAX_ROWS]:
         print()
-        _print_standings(shown, with_pins=False)
+        _print_standings(found, shown, with_pins=False)
     if len(listed) > len(shown):
         print(f"and {len(listed) - len(shown):,} more; f3 status '*' lists them all")
 
@@ -123,7 +126,7 @@ def _print_windows(found: "Status") -> None:
         print(f"and {len(windows) - MAX_ROWS:,} more; f3 status --json lists them all")
 
 
-def _print_standings(standings: list["NameStatus"], with_pins: bool) -> None:
+def _print_standings(found: "Status", standings: list["NameStatus"], with_pins: bool) -> None:
     from f3.processor.releases.records import some_of
 
     def detail(one: "NameStatus") -> str:
@@ -131,8 +134,11 @@ def _print_standings(standings: list["NameStatus"], with_pins: bool) -> None:
         return "; ".join(filter(None, [one.reason, f"read by {some_of(pins)}" if pins else ""]))
 
     print_table(
-        ("NAME", "KIND", "SERVING", "STATE", "COVERED", "DETAIL"),
-        [(one.name, one.kind, one.version, one.state, _percent(one.covered), detail(one)) for one in standings],
+        ("NAME", "KIND", "SERVING", "CONTENT", "STATE", "COVERED", "DETAIL"),
+        [
+            (one.name, one.kind, one.version, found.content_id(one), one.state, _percent(one.covered), detail(one))
+            for one in standings
+        ],
     )
 
 

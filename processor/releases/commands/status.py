@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from f3.artifacts.catalogue.artifact import Artifact, FeatureArtifact, pinned_name
-from f3.artifacts.catalogue.catalogue import key_of
+from f3.artifacts.catalogue.catalogue import Catalogue, key_of
 from f3.artifacts.durations import HOUR_US
 from f3.artifacts.errors import F3Error, InvalidArtifact
 from f3.artifacts.gc_pause import gc_paused
@@ -16,6 +16,7 @@ from f3.processor.kafka import clients
 from f3.processor.kafka.topics import MissingTopic, Topics
 from f3.processor.releases.checks.coverage import Coverage, Covered
 from f3.processor.releases.checks.samples import TopicTails
+from f3.processor.releases.commands.history import content_id_of
 from f3.processor.releases.commands.workers import is_running, read_workers
 from f3.processor.releases.queue.catalogue_writer import CatalogueWriter
 from f3.processor.releases.queue.election import service_is_active
@@ -49,6 +50,13 @@ class Status:
     names: dict[str, NameStatus] = field(default_factory=dict)
     windows: Counter[Covered] = field(default_factory=Counter)  # How many live features have each.
     warnings: list[str] = field(default_factory=list)
+    catalogue: Catalogue = field(default_factory=Catalogue)
+
+    def content_id(self, one: NameStatus) -> str | None:
+        """Of the version that is served. Computed when asked, since most of a large catalogue is never shown."""
+        if one.version is None:
+            return None
+        return content_id_of(self.catalogue.versions[one.name][one.version], self.catalogue)
 
 
 def read_status(settings: Settings) -> Status:
@@ -86,6 +94,7 @@ def _recent_side_outputs(settings: Settings) -> Iterator[str]:
 
 def _add_released(status: Status, writer: CatalogueWriter) -> None:
     serving = writer.serving
+    status.catalogue = serving.catalogue
     running = [report for report in status.workers if is_running(report)]
     reached = min((report.catalogue_offset for report in running), default=None)
     warming = {label for report in running for label in report.warming}

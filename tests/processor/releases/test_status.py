@@ -82,6 +82,17 @@ def test_the_status_of_many_features_is_a_summary_that_shows_what_needs_attentio
     assert "did you mean 'ranker'?" in cli.run("status", "rankr", code=1).stderr
 
 
+def test_the_status_shows_the_content_id_of_each_version_that_is_served(deployment, cli):
+    deployment.release(deployment.spend(), deployment.spend(3, "gone"), deployment.model(deployment.spend()))
+    deployment.release(deployment.spend(owner="growth"))
+    retire(deployment.settings, "gone")
+    latest = {one["name"]: one["content_id"] for one in json.loads(cli.run("history", "--json").stdout)}
+    shown = {one["name"]: one["content_id"] for one in json.loads(cli.run("status", "--json").stdout)["names"]}
+    assert shown == latest | {"gone": None}
+    rows = [line.split()[:4] for line in cli.run("status").stdout.splitlines()]
+    assert ["spend", "feature", "2", latest["spend"]] in rows and ["ranker", "model", "1", latest["ranker"]] in rows
+
+
 def test_the_history_tells_what_each_version_changed(deployment, cli):
     deployment.release(deployment.spend(), deployment.model())
     deployment.release(deployment.spend(owner="growth"))
