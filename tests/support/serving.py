@@ -11,6 +11,7 @@ from zlib import crc32
 import numpy as np
 import orjson
 from confluent_kafka import TopicPartition
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from prometheus_client import REGISTRY
 
 import f3
@@ -90,6 +91,12 @@ class Deployment(ExitStack):
     def delete(self, topic):
         self.admin.delete_topics([topic])[topic].result()
         self.until(lambda: topic not in self.admin.list_topics().topics)
+
+    def configure(self, topic, name, value):
+        change = ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+        resource = ConfigResource("topic", topic, incremental_configs=[change])
+        self.admin.incremental_alter_configs([resource])[resource].result()
+        self.until(lambda: self.admin.describe_configs([resource])[resource].result()[name].value == value)
 
     def recreate(self, topic, partitions):
         self.delete(topic)

@@ -160,7 +160,7 @@ class Shards:
         self.shed |= {label: max(limit, self.shed.get(label, 0)) for label, limit in positions.shed.items()}
         for shard, seq in positions.seqs.items():
             if shard in self.committed:
-                if shard in shards:
+                if shard in shards and seq >= self.committed[shard]:  # Older news must not let trimming go on.
                     self.parked[shard] = positions.parked_in(shard)
                 self.committed[shard] = max(seq, self.committed[shard])
 

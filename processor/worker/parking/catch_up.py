@@ -96,6 +96,7 @@ class CatchUp(Background):
         self._topic = topic_of(Topics(context.settings), name)
         self._plans = OneModelPlans(context.plans, name)
         self._task: Task | None = None
+        self._prepared: Plan | None = None
         self._handed_until = -1
         self.slices: Queue[Slice] = Queue(2)
         self.trouble: str | None = None  # Why it cannot go on for now.
@@ -140,7 +141,7 @@ class CatchUp(Background):
     def _follow(self) -> None:
         context, owned = self._context, self._assignment.owned
         assignment = Assignment(owned, np.maximum(self._assignment.emit_from, self._handed_until))
-        needed_from, prepared = int(assignment.emit_from.min()), None
+        needed_from = int(assignment.emit_from.min())
         warming = Warming(context.settings, lambda: task.offset)
         task = Task(context.settings, context.folder, self._plans, warming, assignment, needed_from)
         self._task, task.cutter, task.counts_events = task, Cutter(SLICE_BYTES), False
@@ -150,22 +151,34 @@ class CatchUp(Background):
             while not self._stopping.is_set():
                 micro_batch = task.upcoming(0.05, needed_from)
                 if micro_batch is None:
-                    if task.caught_up and task.seq > self._handed_until:
-                        self._hand_over(Slice(self._name, task.sequencer.empty_micro_batch(), assignment, []))
+                    if task.caught_up:
+                        self._prepare(task.state.state_spec.plan)
+                        if task.seq > self._handed_until:
+                            self._hand_over(Slice(self._name, task.sequencer.empty_micro_batch(), assignment, []))
                 elif task.must_switch(micro_batch, needed_from):
                     task.switch(micro_batch.served)
                 else:
                     plan = task.state.state_spec.plan
-                    if plan is not prepared and micro_batch.end > needed_from:
-                        for refusal in context.vector_topics.prepare(prepared := plan).result().values():
-                            self._needs_probe = True
-                            raise F3Error(refusal)
+                    if micro_batch.end > needed_from:
+                        self._prepare(plan)
                     micro_batch, batches = task.run_micro_batch(assignment)
                     trigger = plan.passes[0].topic if plan.passes else ""
                     done = Slice(self._name, micro_batch, assignment, list(batches), trigger)
                     task.settle(NEVER)
                     if micro_batch.end > needed_from:
                         self._hand_over(done)
+
+    def _prepare(self, plan: Plan) -> None:
+        """Waits until the plan's topic and layout exist, or the catch-up is stopped. Raises Unreachable."""
+        pause = RETRY_SECONDS
+        while plan is not self._prepared:
+            if not (refusals := self._context.vector_topics.prepare(plan).result()):
+                self._prepared, self.trouble = plan, None
+                return
+            self._needs_probe = True
+            self._complain(refusals[self._name])
+            if self._stopping.wait(pause := min(1.5 * pause, LONGEST_PROBE_PAUSE_SECONDS)):
+                return
 
     def _hand_over(self, done: Slice) -> None:
         pause = RETRY_SECONDS

@@ -146,7 +146,9 @@ class Parking:
             output.catch_up = output.catch_up or self._start(name, output)
             output.catch_up.serving_layout = layouts.get(name)
             self._send(output, task.seq, collector, time.monotonic() + TURN_SECONDS / len(self._outputs))
-            if output.sent_until == task.seq and started > output.stays_until:
+            # The slices that bring it level may all be from before a switch, and say nothing of the new layout.
+            has_layout = name in SIDE_OUTPUTS or self._context.vector_topics.has_written(layouts[name])
+            if output.sent_until == task.seq and started > output.stays_until and has_layout:
                 self._release(name, "has caught up")
         task.state.leave_out(self.names)
         self._next_turn_at = 2 * time.monotonic() - started

@@ -33,6 +33,10 @@ class VectorTopics:
         """
         return self._executor.submit(lambda: self._prepare(plan))
 
+    def has_written(self, layout_id: int) -> bool:
+        """Whether a vector may name this layout. For any thread."""
+        return layout_id in self._layouts_written
+
     def note_partitions(self, counts: Mapping[str, int]) -> None:
         """Takes partition counts that another thread has looked up. Does not wait."""
         self._executor.submit(lambda: self._note_partitions(counts))

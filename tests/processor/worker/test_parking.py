@@ -6,7 +6,6 @@ import time
 
 import numpy as np
 import pytest
-from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 import f3
 from f3.planner.runtime.passes import Chunk
@@ -40,13 +39,6 @@ def pair(deployment, shop):
     return pair
 
 
-def configure(deployment, topic, name, value):
-    change = ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
-    resource = ConfigResource("topic", topic, incremental_configs=[change])
-    deployment.admin.incremental_alter_configs([resource])[resource].result()
-    deployment.until(lambda: deployment.admin.describe_configs([resource])[resource].result()[name].value == value)
-
-
 def until_state(deployment, state, reason="", name="other"):
     def has_it():
         found = read_status(deployment.settings).names[name]
@@ -64,7 +56,7 @@ def check_both(pair):
 def park_by_size(deployment, pair):
     pair.send(50)
     check_both(pair)
-    configure(deployment, deployment.topics.vectors("other"), *TOO_SMALL)
+    deployment.configure(deployment.topics.vectors("other"), *TOO_SMALL)
     pair.send(100)
     pair.check()
 
@@ -81,7 +73,7 @@ def test_a_model_whose_topic_refuses_it_catches_up_through_a_release_and_a_rebal
     with pair.traffic():
         pair.until_served()
         assert len(deployment.vectors(50, "other")) == 50
-        configure(deployment, deployment.topics.vectors("other"), *LARGE_ENOUGH)
+        deployment.configure(deployment.topics.vectors("other"), *LARGE_ENOUGH)
         until_state(deployment, "live")
     check_both(pair)
 
@@ -94,7 +86,7 @@ def test_a_kill_while_parked_and_another_while_catching_up_lose_and_repeat_nothi
     pair.send(30_000, gap=HOUR // 20)
     worker = deployment.spawn(cli)
     deployment.vectors(len(pair.events))
-    configure(deployment, deployment.topics.vectors("other"), *LARGE_ENOUGH)
+    deployment.configure(deployment.topics.vectors("other"), *LARGE_ENOUGH)
     collector = deployment.collector("other")
     deployment.until(lambda: collector.read(0.005))
     worker.signal(signal.SIGKILL)
@@ -114,7 +106,7 @@ def test_slices_in_a_transaction_that_a_rival_fences_are_sent_once(deployment, p
     until_state(deployment, "parked")
     freezer = Freezer(monkeypatch, (TransactionManager, "commit"))
     deployment.callback(freezer.thaw.set)
-    configure(deployment, deployment.topics.vectors("other"), *LARGE_ENOUGH)
+    deployment.configure(deployment.topics.vectors("other"), *LARGE_ENOUGH)
     deployment.until(freezer.is_frozen.is_set)
     deployment.start()
     check_both(pair)
@@ -155,23 +147,39 @@ def test_a_new_model_that_waits_for_its_topic_is_parked(deployment, shop):
     deployment.start()
     deployment.until_serving("m@1")
     deployment.topics.ensure(deployment.topics.vectors("other"))
-    configure(deployment, deployment.topics.vectors("other"), "cleanup.policy", "compact")
+    deployment.configure(deployment.topics.vectors("other"), "cleanup.policy", "compact")
     deployment.publish(*shop.features, f3.Model("other", shop.features, on=shop.source))
     until_state(deployment, "parked", "cleanup.policy=delete")
+
+
+def test_a_model_whose_layout_is_refused_stays_parked_through_a_lull_until_it_is_written(deployment, pair, caplog):
+    deployment.start()
+    pair.send(50)
+    check_both(pair)
+    deployment.configure(deployment.topics.layouts, *TOO_SMALL)
+    deployment.publish(*pair.others, f3.Model("other", pair.others, on=pair.source, key="user"))
+    deployment.until(lambda: "'other' stays parked" in caplog.text or "'other' has caught up" in caplog.text)
+    pair.send(50)
+    pair.check()
+    until_state(deployment, "parked", deployment.topics.layouts)
+    deployment.vectors(50, "other")
+    deployment.configure(deployment.topics.layouts, *LARGE_ENOUGH)
+    check_both(pair)
+    until_state(deployment, "live")
 
 
 def test_dead_letters_that_are_refused_stop_no_vector_and_come_later(deployment, shop):
     shop = shop().publish()
     deployment.start()
     deployment.until_serving("m@1")
-    configure(deployment, deployment.topics.dead_letters, *TOO_SMALL)
+    deployment.configure(deployment.topics.dead_letters, *TOO_SMALL)
     deployment.send_raw(shop.topic, (b"k", b"not JSON"))
     shop.send(50)
     shop.check()
     deployment.until(
         lambda: any("dead-letters topic is behind" in w for w in read_status(deployment.settings).warnings)
     )
-    configure(deployment, deployment.topics.dead_letters, *LARGE_ENOUGH)
+    deployment.configure(deployment.topics.dead_letters, *LARGE_ENOUGH)
     deployment.until(lambda: metric("f3_model_parked", model=".dead-letters", cause="topic") == 0)
     assert deployment.records(deployment.topics.dead_letters, 1)[0][2] == b"not JSON"
 
