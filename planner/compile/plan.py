@@ -58,7 +58,7 @@ class Plan:
     passes: list[Pass]
     shard_key: str | None
     whole: "Plan | None" = None  # The plan that this is a part of, if any.
-    left_out: frozenset[str] = frozenset()  # The models of that plan whose stores this one lacks.
+    left_out: frozenset[str] = frozenset()  # The models of that plan whose stores this one lacks, or keeps less of.
 
     @property
     def layouts(self) -> list[Layout]:
@@ -99,7 +99,8 @@ def build_plan(
     for (topic, _, _), outputs in triggers.items():
         served.setdefault(topic, set()).update(*(output.answers for output in outputs))
     unread = answers_of(_unread_columns(feature_set))
-    stores = plan_stores(served, unread, feature_set.sources, shard_key, previous.stores if previous else {})
+    reusable = (previous.whole or previous).stores if previous else {}  # A part's may have been shortened.
+    stores = plan_stores(served, unread, feature_set.sources, shard_key, reusable)
     column_groups = column_groups if len(triggers) == 1 else 1
     passes = [plan_pass(*trigger, outputs, stores, column_groups) for trigger, outputs in triggers.items()]
     sources = dict(sorted(feature_set.sources.items()))

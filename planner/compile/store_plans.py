@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from f3.artifacts.graph.schema import SourceSpec
 from f3.planner.compile.lowering import field_code, shard_of
-from f3.planner.compile.terms import StoreKey, Term, key_of
+from f3.planner.compile.terms import Reach, StoreKey, Term, key_of
 from f3.planner.compile.tiles import Lane, Tile, lane_of, masks, pack, positions
 
 
@@ -29,6 +29,10 @@ class StorePlan:
     @property
     def sharded(self) -> bool:
         return self.shard is not None
+
+    def retention_us_for(self, answer: Term) -> int:
+        """What `retention_us` would be if this were the store's only answer."""
+        return _retention_us(answer.view, self.basis.grace_us)
 
     def covers(self, other: "StorePlan") -> bool:
         """Whether a store that was kept to this plan has all the history that the other reads."""
@@ -88,7 +92,7 @@ def by_view(answers: Iterable[Term]) -> dict[Term, list[Term]]:
 
 def _plan_store(key: StoreKey, basis: _Basis, previous: StorePlan | None) -> StorePlan:
     answers, asked, grace_us, shard_key, shard = basis
-    reaches = {view.params.reach for view in {answer.view for answer in answers}}
+    views = {answer.view for answer in answers}
     tiles: list[Tile] = []
     if key.kind == "totals":
         operands = {operand for answer in answers for operand in answer.inputs[1:]}
@@ -111,12 +115,17 @@ def _plan_store(key: StoreKey, basis: _Basis, previous: StorePlan | None) -> Sto
         tiles=tiles,
         positions=positions(tiles),
         masks=words,
-        retention_us=grace_us + (0 if key.kind == "table" else max(r.far_us + r.hop_us for r in reaches)),
-        unsettled_us=grace_us + max(reach.near_us for reach in reaches),
+        retention_us=max(_retention_us(view, grace_us) for view in views),
+        unsettled_us=grace_us + max(view.params.reach.near_us for view in views),
         shard=shard if sharded else None,
         folded_lanes=frozenset(map(lane_of, answers) if key.hop_us else ()),
         basis=basis,
     )
+
+
+def _retention_us(view: Term, grace_us: int) -> int:
+    reach: Reach = view.params.reach
+    return grace_us + (0 if view.params.store.kind == "table" else reach.far_us + reach.hop_us)
 
 
 def _lanes(answers: Iterable[Term]) -> list[Lane]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from f3.planner.compile.plan import ModelOutput, Pass, Plan, plan_inputs, plan_pass
-from f3.planner.compile.terms import StoreKey, constant
+from f3.planner.compile.terms import StoreKey, Term, constant
 
 
 def stores_read_by(output: ModelOutput) -> set[StoreKey]:
@@ -23,14 +23,29 @@ def without_models(plan: Plan, models: Collection[str]) -> Plan:
     return _narrowed(plan, plan.stores, lambda output: None if output.layout.model in models else output)
 
 
-def without_stores(plan: Plan, stores: Collection[StoreKey]) -> Plan:
-    """Lacks these stores, and the models that read them."""
-    if not stores:
+def without_longest_windows(plan: Plan, is_too_long: Callable[[StoreKey, int], bool]) -> Plan:
+    """Shortens each store, a window at a time, until its retention is not too long. One with no window left goes.
+
+    So do the models that read those windows.
+    """
+    cut = {key: store for key, store in plan.stores.items() if is_too_long(key, store.retention_us)}
+    if not cut:
         return plan
-    left_out = {name for name, output in outputs_of(plan).items() if not stores_read_by(output).isdisjoint(stores)}
-    kept = [key for key in plan.stores if key not in stores]
-    narrowed = _narrowed(plan, kept, lambda output: None if output.layout.model in left_out else output)
-    return replace(narrowed, left_out=frozenset(left_out))
+    stores = dict(plan.stores)
+    for key, store in cut.items():
+        retentions = set(map(store.retention_us_for, store.basis.answers))
+        if fitting := [retention_us for retention_us in retentions if not is_too_long(key, retention_us)]:
+            stores[key] = replace(store, retention_us=max(fitting))
+        else:
+            del stores[key]
+
+    def is_lost(answer: Term) -> bool:
+        key = answer.view.params.store
+        return key in cut and (key not in stores or cut[key].retention_us_for(answer) > stores[key].retention_us)
+
+    left_out = frozenset(name for name, output in outputs_of(plan).items() if any(map(is_lost, output.answers)))
+    shortened = replace(plan, stores=stores, whole=plan.whole or plan, left_out=left_out)
+    return _narrowed(shortened, stores, lambda output: None if output.layout.model in left_out else output)
 
 
 def only_model(plan: Plan, model: str, as_nulls: bool = False) -> Plan:

@@ -54,6 +54,7 @@ class Store:
         self.column_of = {term: ROW_SEQ + 1 + index for index, term in enumerate(plan.columns)}
         self.log = Log(_row_width(len(plan.columns)))
         self.buckets = aligned((0, len(plan.tiles) * TILE_SIZE))
+        self._watermark_us: int | None = None
         self._swept_at_us, self._rows_after_sweep = -NEVER, 0
         self._views = Views([], {})
         self._sources: tuple[Mapping[Term, int], Ints] | None = None
@@ -156,7 +157,20 @@ class Store:
         while older:
             self.put_back(self.plan.columns, *older.pop())
 
+    def compact(self) -> None:
+        """Gives back the memory of rows that its plan no longer reaches. Expiry only keeps that for later rows."""
+        old, columns = self.log, self._columns(self.plan.columns)
+        if self._watermark_us is not None:
+            old.drop_before(self._watermark_us - self.plan.retention_us)
+        if 2 * old.live_rows <= len(old.used_rows):  # Or the copy would take much, and give back little.
+            self.log = Log(old.btrees.rows.shape[1])
+            self.log.reset_caches(len(self.plan.tiles) * TILE_SIZE, len(self._views.tallied))
+            for codes, matrix in old.pieces(old.codes(), NEVER, columns):
+                self.log.put_back(codes, matrix, columns)
+        self._views.close_cursors()
+
     def expire(self, watermark_us: int, settled_seq: int) -> None:
+        self._watermark_us = watermark_us
         if not self._is_worth_sweeping(watermark_us - self._swept_at_us):
             return
         before_us = watermark_us - self.plan.retention_us

@@ -6,19 +6,18 @@ from threading import Lock
 from f3.artifacts.catalogue.feature_set import FeatureSet
 from f3.artifacts.gc_pause import gc_paused
 from f3.planner.compile.plan import Plan, build_plan
-from f3.planner.compile.store_plans import StorePlan
 from f3.planner.compile.terms import StoreKey
 from f3.planner.runtime.engine import compile_kernels
-from f3.planner.runtime.narrowing import without_stores
+from f3.planner.runtime.narrowing import without_longest_windows
 from f3.processor import metrics
 from f3.processor.journal.served import Served
 
 PLANS_KEPT = 3
 
 
-def store_label(key: StoreKey, store: StorePlan) -> str:
+def store_label(key: StoreKey, retention_us: int) -> str:
     """The same in every process. It changes with the store's reach, which is what decides its size."""
-    return f"{key.id}/{store.retention_us}"
+    return f"{key.id}/{retention_us}"
 
 
 class PlanCache:
@@ -29,17 +28,19 @@ class PlanCache:
         self._after_shed: dict[tuple[str, frozenset[str]], Plan] = {}
 
     def of(self, served: Served, previous: Plan | None = None, feature_set: FeatureSet | None = None) -> Plan:
-        """The plan without the stores that were shed, and without their models. Otherwise as `whole`."""
+        """The plan without the windows that were shed, and without their models. Otherwise as `whole`."""
         if not (shed := self.shed):
             return self.whole(served, previous, feature_set)
         if not (plan := self._after_shed.get((served.id, shed))):
-            whole = self.whole(served, previous, feature_set)
-            plan = without_stores(whole, self.shed_in(whole))
+            plan = self.without_shed(self.whole(served, previous, feature_set))
             self._after_shed = dict([*self._after_shed.items(), ((served.id, shed), plan)][-PLANS_KEPT:])
         return plan
 
+    def without_shed(self, whole: Plan) -> Plan:
+        return without_longest_windows(whole, lambda key, retention_us: store_label(key, retention_us) in self.shed)
+
     def shed_in(self, plan: Plan) -> set[StoreKey]:
-        return {key for key, store in plan.stores.items() if self.shed and store_label(key, store) in self.shed}
+        return {key for key, store in plan.stores.items() if store_label(key, store.retention_us) in self.shed}
 
     def whole(self, served: Served, previous: Plan | None = None, feature_set: FeatureSet | None = None) -> Plan:
         """Raises F3Error if it cannot be served.

@@ -104,6 +104,7 @@ def snapshot_blocks(sequencer: Sequencer, state: State, owned: Flags) -> Iterato
     seq, head = sequencer.seq, save_sequencer(sequencer)
     about = {"past": sorted(state.past), "owned": owned.tolist(), "trimmed_until_us": state.trimmed_until_us}
     ids = {topic: (len(seen), seen.pieces()) for topic, seen in state.seen.items()}
+    plan = state.state_spec.plan
 
     def blocks() -> Iterator[Block]:
         yield from [*head, (about, b"")]
@@ -112,12 +113,21 @@ def snapshot_blocks(sequencer: Sequencer, state: State, owned: Flags) -> Iterato
         for key, store in state.engine.stores.items():
             lanes = {lane.id: at for lane, at in positions(store.plan.tiles).items()} if len(store.buckets) else {}
             leaves = [leaf.id for leaf in store.leaves]
-            yield {"store": key.id, "leaves": leaves, "lanes": lanes, "buckets": len(store.buckets)}, store.buckets
+            label = {"store": key.id, "leaves": leaves, "lanes": lanes, "buckets": len(store.buckets)}
+            if (shortened_to_us := _shortened_to_us(store, plan)) is not None:
+                label["shortened_to_us"] = shortened_to_us
+            yield label, store.buckets
             for codes, matrix in store.pieces(store.leaves, seq):
                 yield {"keys": len(codes)}, codes
                 yield {}, matrix
 
     return blocks()
+
+
+def _shortened_to_us(store: Store, plan: Plan) -> int | None:
+    """The store's retention, if its longest windows were shed."""
+    is_shortened = plan.whole and store.plan.retention_us < plan.whole.stores[store.key].retention_us
+    return store.plan.retention_us if is_shortened else None
 
 
 class About(Record):
@@ -176,6 +186,8 @@ class Snapshot:
                 store = unread.pop(label["store"])
                 if label["leaves"] != [leaf.id for leaf in store.leaves]:
                     raise Corrupt("it holds other fields than its plan reads")
+                if label.get("shortened_to_us") != _shortened_to_us(store, plan):
+                    raise Corrupt("it holds other windows than there is memory for now")
                 shape = (label["buckets"], -1) if len(numbers) else (0, 0)
                 store.take_buckets(numbers.view(np.float64).reshape(shape), label["lanes"])
             elif store is not None:

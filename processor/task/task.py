@@ -10,7 +10,6 @@ import numpy as np
 
 from f3.artifacts.errors import F3Error
 from f3.planner.batches import Assignment, Events, Vectors
-from f3.planner.runtime.narrowing import without_stores
 from f3.processor import metrics
 from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.reading import JournalReader
@@ -126,10 +125,12 @@ class Task:
         """The state cannot go back across this, as across a switch."""
         plan = self.state.state_spec.plan
         whole, self._shed = plan.whole or plan, self._plans.shed
-        if self._plans.shed_in(plan):
+        if shed := self._plans.shed_in(plan):
             self.snapshots.cancel()
-            narrowed = without_stores(whole, self._plans.shed_in(whole))
+            narrowed = self._plans.without_shed(whole)
             self.state.adopt(replace(self.state.state_spec, plan=narrowed), MissingState(), None)
+            for key in shed.intersection(narrowed.stores):
+                self.state.engine.stores[key].compact()
             self._recent, self._expirable = RewindBuffer(), None
 
     def cut_upcoming(self, events: int) -> None:

@@ -12,7 +12,7 @@ from f3.artifacts.errors import F3Error
 from f3.planner.batches import Assignment, Vectors
 from f3.planner.compile.plan import Plan
 from f3.planner.opcodes import NEVER
-from f3.planner.runtime.narrowing import only_model, outputs_of, stores_read_by
+from f3.planner.runtime.narrowing import only_model, outputs_of
 from f3.processor.clock import Clock
 from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.journal.served import Served
@@ -74,12 +74,12 @@ class OneModelPlans(PlanCache):
         self.failing: set[int] = set()  # Layouts of replaced versions that cannot be computed.
 
     def of(self, served: Served, previous: Plan | None = None, feature_set: object = None) -> Plan:
-        whole = self._plans.whole(served)
-        own = outputs_of(whole).get(self._model)
-        if own and (own.layout.id in self.failing or stores_read_by(own) & self._plans.shed_in(whole)):
+        plan = self._plans.of(served)
+        own = outputs_of(whole := plan.whole or plan).get(self._model)
+        if own and (own.layout.id in self.failing or self._model in plan.left_out):
             log.warning("a replaced version of model %r cannot be computed, so its vectors are null", self._model)
             return only_model(whole, self._model, as_nulls=True)
-        return only_model(whole, self._model)
+        return only_model(plan, self._model)
 
 
 class CatchUp(Background):

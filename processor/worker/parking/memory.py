@@ -1,10 +1,11 @@
-"""Frees the costliest new store when the state nears the memory that the process has."""
+"""Frees the longest window of the costliest new store when the state nears the memory that the process has."""
 
 import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
+from f3.planner.compile.store_plans import StorePlan
 from f3.planner.compile.terms import StoreKey
 from f3.planner.state.store import Store
 from f3.processor import metrics
@@ -37,7 +38,8 @@ class MemoryGuard:
 
     def __init__(self, settings: Settings, plans: PlanCache, warming: Warming) -> None:
         self._limit, self._plans, self._warming = state_limit_bytes(settings), plans, warming
-        self._first_seen: dict[StoreKey, int] = {}  # The offset of the activation that brought each store.
+        self._store_plans: dict[StoreKey, StorePlan] = {}  # At the last check.
+        self._grown_at: dict[StoreKey, int] = {}  # The offset of the activation that brought or enlarged each store.
         self.shed: dict[str, int] = {}  # By the store's label, the limit that it did not fit in.
         metrics.STATE_LIMIT.set(self._limit)
 
@@ -47,11 +49,15 @@ class MemoryGuard:
             self._shed(news)
 
     def check(self, task: Task) -> None:
-        """Sheds one store if the serving and warming states together are over the limit."""
+        """Sheds one store's longest window if the serving and warming states together are over the limit."""
         states = [task.state, *self._warming.states()]
         stores = [(store.nbytes, store) for state in states for store in state.engine.stores.values()]
-        offset = task.served.offset
-        self._first_seen = {key: self._first_seen.get(key, offset) for key in task.state.engine.stores}
+        offset, former, self._store_plans = task.served.offset, self._store_plans, task.state.state_spec.plan.stores
+        if former is not self._store_plans:
+            self._grown_at = {
+                key: self._grown_at[key] if key in former and former[key].covers(plan) else offset
+                for key, plan in self._store_plans.items()
+            }
         ids = sum(seen.nbytes for state in states for seen in state.seen.values())
         if not stores or ids + sum(size for size, _ in stores) <= self._limit or task.has_shed_stores:
             return
@@ -60,13 +66,18 @@ class MemoryGuard:
         def newness(candidate: tuple[int, Store]) -> tuple[int, int]:
             size, store = candidate
             is_serving = task.state.engine.stores.get(store.key) is store
-            return self._first_seen[store.key] if is_serving else offset + 1, size
+            return self._grown_at[store.key] if is_serving else offset + 1, size
 
         if costly := [one for one in stores if one[0] >= least]:
             size, store = max(costly, key=newness)
             keys = ", ".join(path for path, _ in store.key.keys)
-            log.error("state is over its limit: freeing %d MB of %r by (%s)", size / 1e6, store.key.topic, keys)
-            self._shed({store_label(store.key, store.plan): self._limit})
+            log.error(
+                "state is over its limit: freeing the longest window of %r by (%s), whose store takes %d MB",
+                store.key.topic,
+                keys,
+                size / 1e6,
+            )
+            self._shed({store_label(store.key, store.plan.retention_us): self._limit})
 
     def _shed(self, news: dict[str, int]) -> None:
         self.shed = dict([*self.shed.items(), *news.items()][-LABELS_KEPT:])

@@ -13,6 +13,7 @@ from f3.planner.state.store import Store
 from f3.processor.releases.commands.rollbacks import retire
 from f3.processor.releases.commands.status import read_status
 from f3.processor.task.cutting import Cutter
+from f3.processor.task.warming import Warming
 from f3.processor.worker.commit import shards
 from f3.processor.worker.commit.transaction_manager import TransactionManager
 from f3.processor.worker.parking import catch_up, culprits
@@ -269,3 +270,34 @@ def test_state_that_outgrows_its_limit_is_freed_and_not_built_again_until_there_
     deployment.stop(worker)
     deployment.start("state", state_limit_gb=100)
     check_both(pair)
+
+
+@pytest.mark.parametrize("outgrows_it", ["while it is served", "while it warms"])
+def test_a_long_window_that_outgrows_the_limit_leaves_the_short_ones_of_its_store(
+    deployment, shop, monkeypatch, caplog, outgrows_it
+):
+    monkeypatch.setattr(Store, "nbytes", property(lambda store: len(store.log.used_rows) * 10**5))
+    shop = shop().publish()
+    month = [f3.Feature("month", shop.source.by("user").window("30d").count())]
+    worker = deployment.start("state", state_limit_gb=0.5)
+    if outgrows_it == "while it is served":
+        deployment.publish(*month, f3.Model("other", month, on=shop.source))
+        deployment.until_serving("other@1")
+    for _ in range(20):
+        shop.send(300, gap=HOUR // 20)
+        deployment.vectors(len(shop.events), linger=0)
+    if outgrows_it == "while it warms":
+        monkeypatch.setattr(Warming, "finished", lambda _: None)
+        deployment.publish(*month, f3.Model("other", month, on=shop.source))
+    until_state(deployment, "parked", "F3_STATE_LIMIT_GB")
+    shop.send(50)
+    shop.check(samples=10)
+    assert "parked 'm'" not in caplog.text
+    deployment.stop(worker)  # Its snapshot lacks the month's events.
+    monkeypatch.undo()
+    deployment.start("state", state_limit_gb=100)
+    shop.send(50)
+    served_from = 0 if outgrows_it == "while it is served" else 6000
+    found = deployment.vectors(len(shop.events) - served_from, "other")
+    assert_right(found, month, shop.events, len(found) // 10)
+    shop.check(samples=10)
