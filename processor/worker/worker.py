@@ -268,7 +268,8 @@ class Worker:
             if not self._serve(task):
                 return self._abort()
             self._publish(task.progress())
-        self._parking.serve(task, self._collector)
+        if not self._parking.serve(task, self._collector):
+            return self._abort()
         if self._is_time_to_commit(task, was_busy=micro_batch is not None):
             self._commit()
         task.settle(min(self._shards.committed.values()))

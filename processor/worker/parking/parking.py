@@ -20,7 +20,7 @@ from f3.processor.kafka.topics import Topics
 from f3.processor.task.task import Task
 from f3.processor.worker.commit.record_collector import SIDE_OUTPUTS, RecordCollector
 from f3.processor.worker.commit.shards import Parked, Shards
-from f3.processor.worker.parking.catch_up import CatchUp, Context, Slice, topic_of
+from f3.processor.worker.parking.catch_up import CatchUp, Context, Slice, topic_of, why_it_raised
 
 # "unknown" is for what another worker parked, or this one before a restart.
 Cause = Literal["topic", "computation", "cost", "memory", "unknown"]
@@ -119,20 +119,24 @@ class Parking:
         for name in plan.left_out:
             if name not in self._outputs or self._outputs[name].cause != "memory":
                 self.park(name, "memory", OUT_OF_MEMORY)
-        for output in self._outputs.values():
+        for name, output in self._outputs.items():
+            self._show(name, output, bool(emit_from))  # A worker that stands by never sees it catch up.
             if output.seqs.keys() != emit_from.keys():
                 output.stop()
                 output.seqs = {shard: output.seqs.get(shard, max(seq, task.seq)) for shard, seq in emit_from.items()}
                 self.has_uncommitted = True
         task.state.leave_out(self.names)
 
-    def serve(self, task: Task, collector: RecordCollector) -> None:
-        """Sends slices for a moment, but for no more than half of the time while the task has work of its own."""
+    def serve(self, task: Task, collector: RecordCollector) -> bool:
+        """Sends slices for a moment, but for no more than half of the time while the task has work of its own.
+
+        False if one raised part of the way through: then the transaction must be aborted.
+        """
         emit_from, started = self._shards.emit_from, time.monotonic()
         if not (self._outputs and emit_from and task.caught_up) or task.seq < max(emit_from.values()):
-            return
+            return True
         if task.has_work and started < self._next_turn_at:
-            return
+            return True
         plan = task.state.state_spec.plan
         layouts = {layout.model: layout.id for layout in plan.layouts}
         for name, output in list(self._outputs.items()):
@@ -145,13 +149,19 @@ class Parking:
                 output.stop()  # A release may have mended it, so it should not wait for its next try.
             output.catch_up = output.catch_up or self._start(name, output)
             output.catch_up.serving_layout = layouts.get(name)
-            self._send(output, task.seq, collector, time.monotonic() + TURN_SECONDS / len(self._outputs))
+            try:
+                self._send(output, task.seq, collector, time.monotonic() + TURN_SECONDS / len(self._outputs))
+            except Exception as error:
+                log.exception("encoding what %r has missed failed", name)
+                self.park(name, "computation", why_it_raised(error))
+                return False
             # The slices that bring it level may all be from before a switch, and say nothing of the new layout.
             has_layout = name in SIDE_OUTPUTS or self._context.vector_topics.has_written(layouts[name])
             if output.sent_until == task.seq and started > output.stays_until and has_layout:
                 self._release(name, "has caught up")
         task.state.leave_out(self.names)
         self._next_turn_at = 2 * time.monotonic() - started
+        return True
 
     def positions(self) -> dict[str, Parked]:
         return {name: Parked(since_ms=one.since_ms, seqs=one.seqs) for name, one in self._outputs.items() if one.seqs}

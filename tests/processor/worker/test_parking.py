@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import f3
+from f3.artifacts.graph.schema import TIME
 from f3.planner.runtime.passes import Chunk
 from f3.planner.state.store import Store
 from f3.processor.releases.commands.rollbacks import retire
 from f3.processor.releases.commands.status import read_status
 from f3.processor.task.cutting import Cutter
 from f3.processor.task.warming import Warming
-from f3.processor.worker.commit import shards
+from f3.processor.worker.commit import record_collector, shards
 from f3.processor.worker.commit.transaction_manager import TransactionManager
 from f3.processor.worker.parking import catch_up, culprits
 from tests.processor.worker.shop import HOUR
@@ -208,6 +209,25 @@ def test_a_model_whose_computation_raises_is_parked_alone(deployment, pair, monk
     found = deployment.vectors(120, "other")
     assert all(np.isnan(found[event.id].rows).all() for event in pair.events[:100])
     assert_right({event.id: found[event.id] for event in pair.events[100:]}, pair.features, pair.events)
+
+
+def test_a_vector_that_cannot_be_encoded_late_in_a_catch_up_stops_no_other_model(deployment, pair, monkeypatch, caplog):
+    encode, is_broken = record_collector.encode_in_slices, [True]
+
+    def failing(layout, events, *arguments):
+        if is_broken and layout.model == "other" and pair.events[90].time in events[TIME].to_pylist():
+            raise OverflowError
+        return encode(layout, events, *arguments)
+
+    monkeypatch.setattr(record_collector, "encode_in_slices", failing)
+    monkeypatch.setattr(catch_up, "SLICE_BYTES", 80)
+    pair.send(100)
+    deployment.start()
+    deployment.until(lambda: "encoding what 'other' has missed failed" in caplog.text)
+    pair.send(50)
+    pair.check()
+    is_broken.clear()
+    check_both(pair)
 
 
 def test_a_model_whose_store_is_slow_falls_behind_alone_and_catches_up(deployment, pair, monkeypatch):
