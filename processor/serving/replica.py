@@ -36,7 +36,8 @@ from f3.processor.task.task import Task
 from f3.processor.task.warming import Warming
 from f3.processor.threads import Background
 
-EVENTS_AT_ONCE = 1024  # Requests wait while so many are added.
+EVENTS_AT_ONCE = 512  # Requests wait while so many are added.
+LONGEST_PAUSE_SECONDS = 0.002
 IDLE_SECONDS = 0.02
 SNAPSHOT_SLICE_SECONDS = 0.001
 
@@ -176,6 +177,7 @@ class Replica(Background):
                     self._switch(task, micro_batch.served)
             if task.state is self._state:
                 task.cut_upcoming(EVENTS_AT_ONCE)
+            began = time.monotonic()
             with self._changing(task):
                 micro_batch, no_vectors = task.run_micro_batch(self._assignment)
                 for _ in no_vectors:
@@ -183,6 +185,9 @@ class Replica(Background):
                 task.settle(task.seq)
                 if micro_batch.served is task.served and task.state is self._state:
                     self._gaps = task.state.with_own_losses(micro_batch)
+                is_awaited = self._turn.locked()
+            if is_awaited:  # Or a caller that asks again and again would get one answer for each slice of a backlog.
+                time.sleep(min(time.monotonic() - began, LONGEST_PAUSE_SECONDS))
         if not task.is_mid_record:
             self._between_records(task)
         task.snapshots.proceed(SNAPSHOT_SLICE_SECONDS)
