@@ -196,7 +196,7 @@ def test_a_graph_that_doubles_at_every_step_compiles(tmp_path):
         ("def f():\n    return 1 / 0\nf()\n", 2, "ZeroDivisionError"),
         ("import sys\nsys.exit(0)\n", 2, "SystemExit"),
         ("def f():\n    f()\nf()\n", 2, "RecursionError"),
-        ("import f3\nf3.Featur\n", 2, "it has Expr"),
+        ("import f3\nf3.Featur\n", 2, "it has AsyncClient, Client, Expr"),
         ("import os, sys\nos.chdir('/')\nsys.path.clear()\nraise OSError('late')\n", 4, "late"),
         ("import f3\n".encode("utf-16"), None, "null bytes"),
     ],
