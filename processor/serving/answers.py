@@ -72,12 +72,23 @@ class Answer(VectorBatch):
 def listed(request: object) -> list[Request]:
     """One request or several, as a list of copies, so that the caller may change its own. Raises Refused."""
     if type(request) is dict:
-        return [request.copy()]
+        return [_copied(request)]
     requests: Sequence[Any] = request if isinstance(request, list | tuple) else [request]
     for one in requests:
         if not isinstance(one, Mapping):
             raise Refused(f"a request is an object of fields, or a list of those, not of type {type(one).__name__}")
-    return [dict(one) for one in requests]
+    return [_copied(one) for one in requests]
+
+
+def _copied(fields: Request, depth: int = 8) -> Request:
+    """With its lists, since a ranker may sort its candidates in place before it reads the carried fields."""
+    copy = dict(fields)
+    for name, value in copy.items():
+        if type(value) is list:
+            copy[name] = value.copy()
+        elif type(value) is dict and depth:
+            copy[name] = _copied(value, depth - 1)
+    return copy
 
 
 def as_events(spec: SourceSpec, requests: Sequence[Request], asked_us: Sequence[int]) -> pa.Table:

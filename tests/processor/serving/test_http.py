@@ -121,6 +121,15 @@ def test_calls_that_come_together_each_get_their_own_answer_or_error_and_are_log
     assert answers[2].select(["bid"]).to_arrow()["$carry.offers[].ad"].to_pylist() == ["a1", "a1"]
 
 
+def test_sorting_the_candidates_in_place_leaves_an_answers_carried_fields_as_they_were(deployment, shop):
+    deployment.start()
+    request = {"user": "ann", "offers": [{"ad": "a1", "bid": 2}, {"ad": "a2", "bid": 1}]}
+    with f3.Client(deployment.serve("auction").url, timeout=30) as client:
+        answer = client.features("auction", request)
+    request["offers"].sort(key=lambda offer: offer["bid"])
+    assert answer.to_arrow()["$carry.offers[].ad"].to_pylist() == ["a1", "a2"]
+
+
 def test_a_client_passes_over_servers_that_are_gone_or_hang_and_keeps_its_deadline(deployment, shop):
     deployment.start()
     server = deployment.serve("auction")
