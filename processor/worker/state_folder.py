@@ -36,7 +36,7 @@ class WorkerIdentity(Record):
     aborted: AbortedTransaction | None = (
         None  # That producer's last transaction, until nothing of it is open for certain.
     )
-    # Aborts that wait for a partition's leader, by the producer id that was given up for them.
+    # Aborts that wait for a partition to take their marker, by the producer id that was given up for them.
     unfinished: dict[str, AbortedTransaction] = Field(default={}, exclude_if=lambda unfinished: not unfinished)
 
 

@@ -1,4 +1,4 @@
-"""Finishes aborts that wait for a partition's leader, so that the worker need not wait with them."""
+"""Finishes aborts that wait for one partition, so that the worker need not wait with them."""
 
 from collections.abc import Callable
 from contextlib import suppress

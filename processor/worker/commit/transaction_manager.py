@@ -29,9 +29,11 @@ from f3.processor.worker.state_folder import AbortedTransaction, StateFolder, ne
 
 UNSENT_BYTES = 12 << 20
 REQUEST_SECONDS = 3.0
+SPARE_SECONDS = 1.0  # An id with no transaction to end starts sooner than this.
 LEAST_TIMEOUT_SECONDS = 1.0  # Of a transaction, in librdkafka.
 HANGING_SECONDS = 30.0  # By now Kafka would have ended the transaction of a worker that crashed.
 LEADERLESS_SECONDS = 5.0  # An election takes less. After this an abort is finished in the background.
+NOT_STARTED = "Kafka did not start transactions before the worker had to stop; check the brokers"
 PRODUCING = {
     "linger.ms": 3,  # A commit sends whatever waits.
     "retry.backoff.ms": 1,  # A transaction that starts right after another is told to try again.
@@ -73,7 +75,7 @@ class TransactionManager:
     def connect(self) -> None:
         """Ends what this worker or its predecessor had open, so that no commit includes it. Raises Unreachable."""
         if self._producer is None:
-            self._producer = self._start_producer()
+            self._producer = self._restart_producer()
         if aborted := self._folder.identity.aborted:
             self._finish_abort(self._producer, aborted)
         if self._must_renew_id:
@@ -113,29 +115,65 @@ class TransactionManager:
             log.error("%s. Its readers wait, and the other partitions are served", error)
             self._must_renew_id = True
         except F3Error as error:
-            now, identity = self._clock.monotonic(), self._folder.identity
+            now = self._clock.monotonic()
             if not (reasons := unavailable(self._settings, aborted.topics)):
                 raise
             leaderless_since = leaderless_since or now
             if isinstance(error, clients.Unreachable) and now - leaderless_since < LEADERLESS_SECONDS:
                 self._leaderless_since = leaderless_since
                 raise
-            unfinished = identity.unfinished | {identity.producer_id: aborted}
-            self._folder.note(producer_id=new_id(), aborted=None, unfinished=unfinished)
+            self._give_up_id(new_id())
             self._refusals, self._must_renew_id = self._refusals | reasons, True
         except KafkaException as error:
             self._drop_producer()
             raise clients.Unreachable(str(clients.failure(self._settings, "abort a transaction", error))) from None
 
+    def _give_up_id(self, successor_id: str) -> None:
+        """Leaves the last abort, if there is one, to a finisher."""
+        identity = self._folder.identity
+        unfinished = identity.unfinished | ({identity.producer_id: identity.aborted} if identity.aborted else {})
+        self._folder.note(producer_id=successor_id, aborted=None, unfinished=unfinished)
+
+    def _restart_producer(self) -> Producer:
+        """Under the same id, unless Kafka starts a new id and then still not that one.
+
+        An id is of no use until every partition of its last transaction has taken the marker that ends it.
+        """
+        producer, spare_id = self._new_producer(self._folder.identity.producer_id), new_id()
+        spare, has_spare_started = None, False
+        for _ in attempts(math.inf, pause_seconds=0, giving_up=self._giving_up):
+            if self._starts(producer, SPARE_SECONDS if has_spare_started else REQUEST_SECONDS):
+                return producer
+            spare = self._new_producer(spare_id) if spare is None else spare
+            if has_spare_started:
+                log.error("Kafka cannot end the last transaction yet, so the worker takes a new transactional id")
+                self._give_up_id(spare_id)
+                self._must_renew_id = False
+                return spare
+            has_spare_started = self._starts(spare, SPARE_SECONDS)
+        raise clients.Unreachable(NOT_STARTED)
+
     def _start_producer(self, producer_id: str | None = None) -> Producer:
-        id = transactional_id(self._settings, producer_id or self._folder.identity.producer_id)
+        producer = self._new_producer(producer_id or self._folder.identity.producer_id)
+        for _ in attempts(math.inf, pause_seconds=0, giving_up=self._giving_up):
+            if self._starts(producer, REQUEST_SECONDS):
+                return producer
+        raise clients.Unreachable(NOT_STARTED)
+
+    def _new_producer(self, producer_id: str) -> Producer:
+        id = transactional_id(self._settings, producer_id)
         fixed = {"transactional.id": id, "on_delivery": self._delivery_errors}
-        producer = clients.producer(self._settings, fixed, defaults=PRODUCING)
+        return clients.producer(self._settings, fixed, defaults=PRODUCING)
+
+    def _starts(self, producer: Producer, seconds: float) -> bool:
+        """False if it may yet start, when asked again. Raises F3Error if it never will."""
         try:
-            self._retry(lambda: producer.init_transactions(REQUEST_SECONDS))
+            producer.init_transactions(seconds)
         except KafkaException as error:
+            if error.args[0].retriable():
+                return False
             raise clients.failure(self._settings, "start transactions", error) from None
-        return producer
+        return True
 
     def _drop_producer(self) -> None:
         if self._producer is not None:

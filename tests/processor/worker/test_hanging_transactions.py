@@ -197,3 +197,19 @@ def test_a_model_whose_partition_is_away_is_parked_while_another_is_served(deplo
     assert "no leader" in worker.worker._parking.reasons()["m"]
     vectors_node.start()
     shop.check()
+
+
+def test_a_topic_that_refuses_even_the_markers_of_transactions_parks_only_its_model(deployment, shop):
+    """Kafka never ends that transaction, which is why this does not use the shared broker."""
+    deployment.publish(*shop.features, f3.Model("other", shop.features, on=shop.source))
+    worker = start(deployment)
+    shop.send(50)
+    shop.check(samples=2)
+    first_id = worker.folder.identity.producer_id
+    deployment.configure(deployment.topics.vectors("m"), "max.message.bytes", "70")
+    shop.send(50)
+    deployment.vectors(100, "other")
+    assert "max.message.bytes" in worker.worker._parking.reasons()["m"]
+    assert worker.folder.identity.producer_id != first_id
+    deployment.configure(deployment.topics.vectors("m"), "max.message.bytes", "20000000")
+    shop.check()
