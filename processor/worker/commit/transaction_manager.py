@@ -236,7 +236,8 @@ class TransactionManager:
             self._retry(lambda: producer.commit_transaction(REQUEST_SECONDS), lambda: self._is_held_up(producer))
         except KafkaException as error:
             cause = error.args[0]
-            never_asked = cause.retriable() and _unanswered(producer)  # It waits for all records first.
+            # It waits for all records first. Those that held it up have been purged by now, and left a refusal.
+            never_asked = cause.retriable() and (self._refusals or _unanswered(producer))
             # A peer can fence it between a commit and the reply, whereas a timeout ends only what is still open.
             timed_out = cause.code() == KafkaError._FENCED and not self._was_fenced_by_peer()
             if not (never_asked or cause.txn_requires_abort() or timed_out):
