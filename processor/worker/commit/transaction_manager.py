@@ -222,7 +222,10 @@ class TransactionManager:
         assert producer is not None
         try:
             if self._failure is None:
-                self._retry(lambda: self._send_offsets(producer, offsets, membership))
+                # Kafka takes nothing while the last commit's marker waits for a partition. An abort leads to a new id.
+                until = self._clock.monotonic() + LEADERLESS_SECONDS
+                send_offsets = partial(self._send_offsets, producer, offsets, membership)
+                self._retry(send_offsets, lambda: self._clock.monotonic() > until)
                 self._end_with_commit(producer)
         except KafkaException as error:
             self._failure = error.args[0]

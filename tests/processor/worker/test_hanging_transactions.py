@@ -19,8 +19,13 @@ AFFECTED_VERSION = "4.3.1"
 
 
 @pytest.fixture(scope="module")
-def first_node(java, tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("kafka"), version=AFFECTED_VERSION) as broker:
+def version(request):
+    return getattr(request, "param", AFFECTED_VERSION)
+
+
+@pytest.fixture(scope="module")
+def first_node(java, tmp_path_factory, version):
+    with Broker(tmp_path_factory.mktemp("kafka"), version=version) as broker:
         yield broker
 
 
@@ -36,7 +41,7 @@ def shop(deployment):
 
 
 @pytest.fixture
-def vectors_node(first_node, deployment, shop):
+def vectors_node(first_node, deployment, shop, version):
     """A second node, which has the only copy of the vectors, and nothing else."""
     port = free_port()
     properties = {
@@ -46,7 +51,7 @@ def vectors_node(first_node, deployment, shop):
         "listeners": f"PLAINTEXT://127.0.0.1:{port}",
     }
     deployment.admin.describe_consumer_groups(["any"])["any"].exception()  # So that the groups' topic exists.
-    with Broker(deployment.folder / "kafka", properties, port=port, version=AFFECTED_VERSION) as node:
+    with Broker(deployment.folder / "kafka", properties, port=port, version=version) as node:
         topic = NewTopic(deployment.topics.vectors("m"), 1, replica_assignment=[[port]])
         deployment.admin.create_topics([topic])[topic.topic].result()
         yield node
@@ -186,19 +191,6 @@ def test_an_abort_behind_a_transaction_that_hangs_holds_up_a_worker_only_for_a_w
     shop.check()
 
 
-def test_a_model_whose_partition_is_away_is_parked_while_another_is_served(deployment, shop, vectors_node, monkeypatch):
-    monkeypatch.setattr(transaction_manager, "LEADERLESS_SECONDS", 0.1)
-    deployment.publish(*shop.features, f3.Model("other", shop.features, on=shop.source))
-    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
-    thaw.set()
-    deployment.vectors(100, "other")
-    shop.send(50)
-    deployment.vectors(150, "other")
-    assert "no leader" in worker.worker._parking.reasons()["m"]
-    vectors_node.start()
-    shop.check()
-
-
 def test_a_topic_that_refuses_even_the_markers_of_transactions_parks_only_its_model(deployment, shop):
     """Kafka never ends that transaction, which is why this does not use the shared broker."""
     deployment.publish(*shop.features, f3.Model("other", shop.features, on=shop.source))
@@ -212,4 +204,20 @@ def test_a_topic_that_refuses_even_the_markers_of_transactions_parks_only_its_mo
     assert "max.message.bytes" in worker.worker._parking.reasons()["m"]
     assert worker.folder.identity.producer_id != first_id
     deployment.configure(deployment.topics.vectors("m"), "max.message.bytes", "20000000")
+    shop.check()
+
+
+@pytest.mark.parametrize("version", [pytest.param(None, id="the shipped Kafka")], indirect=True)
+def test_a_model_whose_partition_is_away_is_parked_while_another_is_served(deployment, shop, vectors_node, monkeypatch):
+    monkeypatch.setattr(transaction_manager, "LEADERLESS_SECONDS", 0.1)
+    topic = NewTopic(deployment.topics.vectors("other"), 1, replica_assignment=[[1]])  # Not on the node that stops.
+    deployment.admin.create_topics([topic])[topic.topic].result()
+    deployment.publish(*shop.features, f3.Model("other", shop.features, on=shop.source))
+    worker, thaw = leave_open(deployment, shop, vectors_node, monkeypatch)
+    thaw.set()  # The commit's marker then waits for the partition, and so does the worker's transactional id.
+    deployment.vectors(100, "other")
+    shop.send(50)
+    deployment.vectors(150, "other")
+    assert "no leader" in worker.worker._parking.reasons()["m"]
+    vectors_node.start()
     shop.check()

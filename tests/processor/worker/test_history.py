@@ -124,7 +124,7 @@ def test_a_worker_with_no_disk_recovers_from_the_base_where_a_tables_row_outlive
 def test_trimming_keeps_the_windows_of_a_shard_that_lags(deployment, shop, monkeypatch):
     note = Shards.note_committed
     monkeypatch.setattr(
-        Shards, "note_committed", lambda own, orders: note(own, orders | {5: min(orders.get(5, 0), 400)})
+        Shards, "note_committed", lambda own, sent, seqs: note(own, sent, seqs | {5: min(seqs.get(5, 0), 400)})
     )
     monkeypatch.setattr(rewind_buffer, "MAX_EVENTS_KEPT", 100)  # The state goes on without that shard.
     shop = shop().publish()
