@@ -11,6 +11,7 @@ from tests.chaos.run import run
 parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
 parser.add_argument("--seed", type=int, default=1, help="decides the events and the faults, though not their timing")
 parser.add_argument("--faults", type=int, default=200)
+parser.add_argument("--minutes", type=float, help="strike no more after this long, and go on to the audit")
 parser.add_argument("--brokers", type=int, choices=(1, 3), default=1, help="with 3, a leader is the one that is killed")
 parser.add_argument("--shard-key", action="store_true", help="run the workers with F3_SHARD_KEY")
 parser.add_argument("--rate", type=int, default=200, help="events a second")

@@ -62,7 +62,7 @@ class Outcome:
         )
 
 
-def run(folder, seed, faults, brokers=1, shard_key=False, rate=200, only=None, first_alone=False):
+def run(folder, seed, faults, brokers=1, shard_key=False, rate=200, only=None, first_alone=False, minutes=None):
     """With `first_alone`, the first fault of each kind is recovered from before the next, so each has its own pause."""
     began, draw = time.monotonic(), random.Random(seed)
     deck = {name: count for name, count in deck_for(brokers).items() if not only or name in only}
@@ -110,6 +110,8 @@ def run(folder, seed, faults, brokers=1, shard_key=False, rate=200, only=None, f
         recover()
         strikes, is_calm = [], True
         for name in islice(injector.deal(deck), faults):
+            if minutes and time.monotonic() - began > 60 * minutes:
+                break
             carry_on(lambda name=name: injector.may_strike(name))
             start_us, found_calm = now_us(), is_calm
             print(f"{time.strftime('%X')} fault {len(strikes) + 1}: {name}, at {stream.served(ads):,}", flush=True)
