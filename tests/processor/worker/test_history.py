@@ -123,9 +123,12 @@ def test_a_worker_with_no_disk_recovers_from_the_base_where_a_tables_row_outlive
 
 def test_trimming_keeps_the_windows_of_a_shard_that_lags(deployment, shop, monkeypatch):
     note = Shards.note_committed
-    monkeypatch.setattr(
-        Shards, "note_committed", lambda own, sent, seqs: note(own, sent, seqs | {5: min(seqs.get(5, 0), 400)})
-    )
+
+    def note_with_lag(own, positions, shards):
+        seqs = positions.seqs | {5: min(positions.seqs.get(5, 0), 400)}
+        note(own, positions.model_copy(update={"seqs": seqs}), shards)
+
+    monkeypatch.setattr(Shards, "note_committed", note_with_lag)
     monkeypatch.setattr(rewind_buffer, "MAX_EVENTS_KEPT", 100)  # The state goes on without that shard.
     shop = shop().publish()
     worker = deployment.start(**TRIMMING)
