@@ -207,7 +207,7 @@ def test_a_topic_that_refuses_even_the_markers_of_transactions_parks_only_its_mo
     shop.check()
 
 
-@pytest.mark.parametrize("version", [pytest.param(None, id="the shipped Kafka")], indirect=True)
+@pytest.mark.parametrize("version", [pytest.param("", id="the shipped Kafka")], indirect=True)
 def test_a_model_whose_partition_is_away_is_parked_while_another_is_served(deployment, shop, vectors_node, monkeypatch):
     monkeypatch.setattr(transaction_manager, "LEADERLESS_SECONDS", 0.1)
     topic = NewTopic(deployment.topics.vectors("other"), 1, replica_assignment=[[1]])  # Not on the node that stops.
