@@ -8,7 +8,7 @@ from f3.planner.compile.plan import Pass, Plan
 from f3.planner.simd.arrow_columns import column_of
 from f3.processor.journal.micro_batch import MicroBatch
 
-OUTPUT_BYTES = 32 << 20
+OUTPUT_BYTES = 16 << 20
 LONGEST_SECONDS = 0.5
 FIRST_EVENTS = 4096  # Until something has been measured.
 

@@ -333,7 +333,7 @@ class Worker:
             due = [name for name in SIDE_OUTPUTS if name not in self._parking.names]
             self._collector.send_side_outputs(micro_batch, self._assignment, due)
         events, seconds = micro_batch.end - micro_batch.start, time.monotonic() - started
-        if costly := self._costs.note(task.state, events, seconds if sizes else 0, sizes):
+        if costly := self._costs.note(task, events, seconds if sizes else 0, sizes):
             self._parking.park(costly[0], "cost", costly[1])
             self._parking.align(task)
         return True

@@ -20,6 +20,8 @@ from f3.processor.worker.ingest.skew import merge_times_of
 # A record is written once it passes the first, so it is at most the two together. Every reader holds it whole.
 FULL_BYTES = 4 << 20
 MAX_ADDITION_BYTES = 10 << 20
+BYTES_AT_ONCE = 2 << 20  # Of messages. Parsed into Python's objects, they take twenty times as much.
+SAMPLE_STRIDE = 16
 MAX_DEAD_BYTES = 4 << 20  # Of a dead letter's key, and of its value.
 
 
@@ -46,6 +48,9 @@ class Batcher:
 
         Raises RegistryUnavailable or TimesInSeconds, after which the rest can be added again.
         """
+        if len(messages) > 1 and SAMPLE_STRIDE * sum(map(len, messages[::SAMPLE_STRIDE])) > BYTES_AT_ONCE:
+            yield from self._add_halves(messages)
+            return
         decoded = self._decoder.decode(messages, self._clock.wall_us())
         table, kept, reasons = decoded.table, decoded.kept, decoded.dead
         if self.may_count_seconds and len(table):
@@ -54,8 +59,7 @@ class Batcher:
             self.may_count_seconds = False
         if table.get_total_buffer_size() + sum(_size(messages[at]) for at, _ in reasons) > MAX_ADDITION_BYTES:
             if len(messages) > 1:
-                yield from self.add(messages[: len(messages) // 2])
-                yield from self.add(messages[len(messages) // 2 :])
+                yield from self._add_halves(messages)
                 return
             too_large = f"too large: its fields take over {MAX_ADDITION_BYTES >> 20} MiB once decoded"
             table, kept, reasons = table[:0], kept[:0], reasons or [(0, too_large)]
@@ -80,6 +84,10 @@ class Batcher:
             metrics.ILL_TYPED.labels(self.spec.topic, path).inc(count)
         run_ends = np.append(np.flatnonzero(partitions[1:] != partitions[:-1]), len(messages) - 1)
         yield dict(zip(partitions[run_ends].tolist(), (offsets[run_ends] + 1).tolist(), strict=True))
+
+    def _add_halves(self, messages: Sequence[Message]) -> Iterator[dict[int, int]]:
+        yield from self.add(messages[: len(messages) // 2])
+        yield from self.add(messages[len(messages) // 2 :])
 
     def take_record(self, header: Ingested) -> bytes:
         events, dead = (

@@ -9,6 +9,7 @@ from f3.planner.batches import Assignment
 from f3.planner.runtime.narrowing import outputs_of, stores_read_by
 from f3.processor.journal.micro_batch import MicroBatch
 from f3.processor.task.state import State
+from f3.processor.task.task import Task
 
 # A micro-batch that is quicker and smaller than these delays nobody, and its time is mostly overhead.
 SLOW_SECONDS, LARGE_BYTES = 0.05, 8 << 20
@@ -20,27 +21,35 @@ log = logging.getLogger("f3.worker")
 
 
 class CostMeter:
-    """Shares out the time of slow micro-batches: a store's among its readers, and the rest by bytes of vectors."""
+    """Shares out the time of slow micro-batches: by bytes of vectors, and a store's among its readers alone."""
 
     def __init__(self) -> None:
         self._begin(time.monotonic())
+        self._behind_since: float | None = None  # The last micro-batch's end, if another was waiting then.
 
     def _begin(self, now: float) -> None:
-        self._began_at, self._events, self._micro_batches = now, 0, 0
+        self._began_at, self._events, self._micro_batches, self._busy_seconds = now, 0, 0, 0.0
         self._seconds: dict[str, float] = {}
 
-    def note(self, state: State, events: int, seconds: float, sizes: Mapping[str, int]) -> tuple[str, str] | None:
+    def note(self, task: Task, events: int, seconds: float, sizes: Mapping[str, int]) -> tuple[str, str] | None:
         """Takes a micro-batch's time, and its bytes by model. Returns the model to park and why, if there is one."""
-        by_store, now = state.engine.take_store_seconds(), time.monotonic()
+        state, now = task.state, time.monotonic()
+        by_store = state.engine.take_store_seconds()
+        # With large vectors, most of the time goes on waiting for commits, between the micro-batches.
+        busy_seconds = seconds if self._behind_since is None else now - self._behind_since
+        self._behind_since = now if task.has_work else None
         if (seconds < SLOW_SECONDS and sum(sizes.values()) < LARGE_BYTES) or len(state.engine.plan.layouts) < 2:
             return None
-        if not self._micro_batches or sum(self._seconds.values()) + seconds < BUSY_SHARE * (now - self._began_at):
+        if not self._micro_batches or self._busy_seconds + busy_seconds < BUSY_SHARE * (now - self._began_at):
             self._begin(now - seconds)
+        self._busy_seconds += busy_seconds
         reads = {model: stores_read_by(output) for model, output in outputs_of(state.engine.plan).items()}
-        readers = Counter(key for keys in reads.values() for key in keys)
+        weights, totals = {model: sizes.get(model, 0) + 1 for model in reads}, Counter[object]()
+        for model, keys in reads.items():
+            totals.update(dict.fromkeys(keys, weights[model]))
         byte_seconds = max(seconds - sum(by_store.values()), 0) / max(sum(sizes.values()), 1)
         for model, keys in reads.items():
-            own = sum(by_store.get(key, 0) / readers[key] for key in keys) + sizes.get(model, 0) * byte_seconds
+            own = weights[model] * (byte_seconds + sum(by_store.get(key, 0) / totals[key] for key in keys))
             self._seconds[model] = self._seconds.get(model, 0) + own
         self._events, self._micro_batches = self._events + events, self._micro_batches + 1
         if now - self._began_at < PERIOD_SECONDS or self._micro_batches < LEAST_SLOW_MICRO_BATCHES:

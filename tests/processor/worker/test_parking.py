@@ -5,6 +5,7 @@ import signal
 import time
 
 import numpy as np
+import orjson
 import pytest
 
 import f3
@@ -250,6 +251,22 @@ def test_a_model_whose_store_is_slow_falls_behind_alone_and_catches_up(deploymen
     assert len(collector.found) < 1500 and metric("f3_model_parked", model="other", cause="cost") == 1
     is_slow.clear()
     check_both(pair)
+
+
+def test_wide_requests_are_charged_for_the_store_that_they_share_with_another_model(deployment, shop, monkeypatch):
+    advance, shop = Store.advance, shop().publish()
+    topic = deployment.create("requests")
+    requests = f3.Source(topic, time="ts", fields={"items": [{"user": str}]})
+    deployment.publish(*shop.features, f3.Model("wide", shop.features[:1], on=requests, each=requests.items))
+    monkeypatch.setattr(Store, "advance", lambda *arguments: time.sleep(0.06) or advance(*arguments))
+    monkeypatch.setattr(Cutter.__init__, "__defaults__", (4 * 100,))
+    monkeypatch.setattr(culprits, "PERIOD_SECONDS", 0.3)
+    request = orjson.dumps({"ts": shop.clock // 1000, "items": [{"user": "u1"}] * 100})
+    deployment.send_raw(topic, *[(None, request)] * 2000)
+    deployment.start()
+    until_state(deployment, "parked", "delayed the other models", "wide")
+    shop.send(20)
+    shop.check()
 
 
 def test_micro_batches_are_cut_by_their_items(deployment, shop, monkeypatch):
