@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
@@ -64,7 +65,9 @@ class Fetcher:
         self._settings, self._progress, self._source_ids, self._monitor = settings, progress, source_ids, monitor
         group = Topics(settings).group("ingest")
         fixed = {"group.id": group, "enable.partition.eof": True, "auto.offset.reset": "error"}
-        self._consumer = clients.consumer(settings, fixed, defaults=CONSUMING)
+        self._new_consumer = partial(clients.consumer, settings, fixed, defaults=CONSUMING)
+        self._consumer = self._new_consumer()
+        self._fetched_ids: dict[str, str] = {}  # Of every topic that this consumer has fetched.
         self.cursors: dict[Input, Cursor] = {}
         self.ids: dict[str, str] = {}  # Of the topics that the cursors are in.
         self.troubles: dict[Input, Trouble] = {}  # Until the partition is next read.
@@ -84,6 +87,8 @@ class Fetcher:
             is_outdated = former_ids[source[0]] != self.ids.get(source[0])
             if lost_track or is_outdated or source not in owned or progress.next_offset(*source) > cursor.position:
                 self._fetch(source, self.cursors.pop(source), False)
+        if self.ids != former_ids:
+            self._forget_replaced_topics()
         share, now = held_share(progress), time.monotonic()
         for source in owned:
             topic, partition = source
@@ -102,6 +107,15 @@ class Fetcher:
             if there := [source for source, cursor in self.cursors.items() if not cursor.is_gone]:
                 with suppress(KafkaException):
                     self._consumer.commit(offsets=[TopicPartition(*s, progress.next_offset(*s)) for s in there])
+
+    def _forget_replaced_topics(self) -> None:
+        """Takes a new consumer, since librdkafka can go on looking for a topic's partitions at their former leaders."""
+        if any(self._fetched_ids.get(topic, id) not in (id, "") for topic, id in self.ids.items()):
+            for source, cursor in self.cursors.items():
+                self._fetch(source, cursor, False)
+            self._consumer.close()
+            self._consumer, self._fetched_ids = self._new_consumer(), {}
+        self._fetched_ids |= self.ids
 
     def partitions(self, progress: Progress, topic: str) -> int:
         return max(len(progress.inputs_of.get(topic, ())), self._existing(topic))
