@@ -60,16 +60,18 @@ class _Caller:
 
     def _features(self, model: str, request: object, timeout: float | None) -> Steps[Answer]:
         requests, seconds = listed(request), self._timeout if timeout is None else timeout
-        deadline, cause = time.monotonic() + seconds, "no time to ask"
+        deadline, causes = time.monotonic() + seconds, list[str]()
         while time.monotonic() < deadline:
             try:
                 if not (routings := self._routings.get(model)):
                     return (yield from self._ask_any(self._hosts, model, requests, deadline))
                 return (yield from self._ask_by_shard(routings, model, requests, deadline))
             except _Unanswered as error:
-                cause = str(error) or cause
+                causes += [str(error)] if str(error) not in ("", *causes[-1:]) else []
                 if error.args:
                     yield None, b"", min(PAUSE_SECONDS, max(deadline - time.monotonic(), 0))
+        # The deadline may have cut the last try short, which says less than the one before.
+        cause = "; before that, ".join(reversed(causes[-2:])) or "no time to ask"
         raise Refused(f"no answer for {model!r} within {seconds:g} s: {cause}", HTTPStatus.SERVICE_UNAVAILABLE)
 
     def _ask_by_shard(
